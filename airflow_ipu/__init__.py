@@ -1,0 +1,62 @@
+"""Run jobs on Graphcore IPUs from Apache Airflow. Names load on first use, to keep DAG parsing quick."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.options import (
+        FailureRule,
+        Fallback,
+        Host,
+        Mount,
+        Placement,
+        PopRun,
+        RestartPolicy,
+        Storage,
+        Timeouts,
+    )
+    from airflow_ipu.core.rules import DEFAULT_FAILURE_RULES
+    from airflow_ipu.exceptions import (
+        IPUCapacityError,
+        IPUClusterError,
+        IPUError,
+        IPUFatalJobError,
+        IPUJobDeletedError,
+        IPUJobError,
+        IPUResultError,
+        IPUSpecError,
+        IPUTimeoutError,
+    )
+    from airflow_ipu.operators.existing import IPUDeleteOperator, IPUScaleOperator
+    from airflow_ipu.operators.manifest import IPUJobOperator
+    from airflow_ipu.operators.reap import IPUReapOperator
+    from airflow_ipu.operators.workloads import IPUInferenceOperator, IPUServeOperator, IPUTrainingOperator
+    from airflow_ipu.sensors import IPUCapacitySensor, IPUJobSensor, IPUPartitionSensor
+    from airflow_ipu.triggers import IPUJobFinishedTrigger
+
+_HOMES = {
+    "core.options": "FailureRule Fallback Host Mount Placement PopRun RestartPolicy Storage Timeouts",
+    "core.rules": "DEFAULT_FAILURE_RULES",
+    "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
+    "IPUResultError IPUSpecError IPUTimeoutError",
+    "operators.existing": "IPUDeleteOperator IPUScaleOperator",
+    "operators.manifest": "IPUJobOperator",
+    "operators.reap": "IPUReapOperator",
+    "operators.workloads": "IPUInferenceOperator IPUServeOperator IPUTrainingOperator",
+    "sensors": "IPUCapacitySensor IPUJobSensor IPUPartitionSensor",
+    "triggers": "IPUJobFinishedTrigger",
+}
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'airflow_ipu' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"airflow_ipu.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

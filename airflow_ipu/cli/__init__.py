@@ -1,0 +1,2 @@
+def airflow_commands():
+    return []

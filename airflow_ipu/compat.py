@@ -1,0 +1,183 @@
+"""Every difference between the supported versions of Airflow, and every use of its unpublished modules."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import airflow
+from airflow.sdk import Variable
+
+VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2])
+HAS_TRIGGER_ON_KILL = HAS_STATE_STORES = VERSION >= (3, 3)
+
+if TYPE_CHECKING or VERSION >= (3, 2):
+    from airflow.sdk import conf
+    from airflow.sdk.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferred,
+    )
+else:
+    from airflow.configuration import conf
+    from airflow.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferred,
+    )
+
+__all__ = [
+    "AirflowException",
+    "AirflowFailException",
+    "AirflowNotFoundException",
+    "AirflowSensorTimeout",
+    "AirflowSkipException",
+    "AirflowTaskTimeout",
+    "TaskDeferred",
+    "conf",
+]
+
+
+def stats() -> Any:
+    if VERSION >= (3, 2):
+        from airflow.sdk.observability import stats as module
+
+        return module if VERSION >= (3, 3) else module.Stats
+    from airflow.stats import Stats
+
+    return Stats
+
+
+def redact(text: str, name: str | None) -> str:
+    from airflow.sdk._shared.secrets_masker import redact as airflow_redact
+
+    return str(airflow_redact(text, name))
+
+
+def in_task_or_trigger() -> bool:
+    """Whether Airflow is reached through a supervisor, and not through its database."""
+    from airflow.sdk.execution_time import task_runner
+
+    return getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
+
+
+def _variables() -> Any:
+    if in_task_or_trigger():
+        return Variable
+    from airflow.models import Variable as StoredVariable
+
+    return StoredVariable
+
+
+def get_variable(key: str) -> str | None:
+    return _variables().get(key, None)
+
+
+def set_variable(key: str, value: str, description: str) -> None:
+    _variables().set(key, value, description)
+
+
+def delete_variable(key: str) -> None:
+    _variables().delete(key)
+
+
+def get_connection(conn_id: str) -> Any | None:
+    from airflow.exceptions import AirflowNotFoundException as StoredNotFound
+
+    with contextlib.suppress(AirflowNotFoundException, StoredNotFound):
+        if in_task_or_trigger():
+            from airflow.sdk import BaseHook
+
+            return BaseHook.get_connection(conn_id)
+        # Outside a task, the SDK's lookup misses connections in the database.
+        from airflow.models import Connection
+
+        return Connection.get_connection_from_secrets(conn_id)
+    return None
+
+
+def _place(ti: Any) -> dict[str, Any]:
+    index = -1 if ti.map_index is None else ti.map_index
+    return {"dag_id": ti.dag_id, "task_id": ti.task_id, "run_id": ti.run_id, "map_index": index}
+
+
+def get_xcom(ti: Any, key: str) -> Any:
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return XCom.get_one(key=key, **_place(ti))
+
+
+def set_xcom(ti: Any, key: str, value: Any) -> None:
+    from airflow.sdk.execution_time.xcom import XCom
+
+    XCom.set(key=key, value=value, **_place(ti))
+
+
+def task_state(ti: Any) -> tuple[bool, str | None]:
+    """Whether the task instance exists, and its state, from within a task or a trigger."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    index = _place(ti)["map_index"]
+    states = RuntimeTaskInstance.get_task_states(ti.dag_id, map_index=index, task_ids=[ti.task_id], run_ids=[ti.run_id])
+    of_run, key = states.get(ti.run_id, {}), ti.task_id if index < 0 else f"{ti.task_id}_{index}"
+    return key in of_run, of_run.get(key)
+
+
+def run_state(ti: Any) -> str:
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    state = RuntimeTaskInstance.get_dagrun_state(ti.dag_id, ti.run_id)
+    return getattr(state, "value", state)
+
+
+def is_unmapped(operator: Any) -> bool:
+    """Whether the operator is one instance of a mapped task, which is built only on the worker."""
+    return getattr(operator, "_BaseOperator__from_mapped", False)
+
+
+def partial(operator_class: type, arguments: dict[str, Any]) -> Any:
+    from airflow.sdk.bases.operator import partial as airflow_partial
+
+    return airflow_partial(operator_class, **arguments)
+
+
+def with_default_args(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a mapped task, over the `default_args` of its DAG and group."""
+    from airflow.sdk.bases.operator import get_merged_defaults
+    from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
+
+    dag = arguments.get("dag") or DagContext.get_current()
+    group = arguments.get("task_group") or (TaskGroupContext.get_current(dag) if dag else None)
+    return get_merged_defaults(dag, group, None, arguments.get("default_args"))[0] | arguments
+
+
+class TaskMemory:
+    """One text that outlives a task's tries: in the state store, or before 3.3 in a Variable until the task ends."""
+
+    def __init__(self, context: Any, task_key: str) -> None:
+        self._store = context["task_state_store"] if HAS_STATE_STORES else None
+        self._key = f"airflow_ipu_task_{task_key}"
+        if not HAS_STATE_STORES:
+            # Callbacks run once the final state has been reported; any sooner, a retry could need the Variable.
+            task = context["ti"].task
+            for name in ("on_success_callback", "on_failure_callback", "on_skipped_callback"):
+                setattr(task, name, [*getattr(task, name), lambda _: delete_variable(self._key)])
+
+    def load(self) -> str | None:
+        # A task that began before an upgrade to 3.3 left a Variable.
+        stored = self._store.get("airflow_ipu") if self._store is not None else None
+        return stored or get_variable(self._key)
+
+    def save(self, text: str) -> None:
+        if self._store is not None:
+            self._store.set("airflow_ipu", text)
+        else:
+            set_variable(self._key, text, "The state of an IPU task in flight. It is removed when the task ends.")

@@ -1,0 +1,122 @@
+"""Everything that a task may submit: its first choice and its fallbacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from airflow_ipu.core import build
+from airflow_ipu.core.build import Json
+from airflow_ipu.core.manifest import add_task_env, restart_policy_of
+from airflow_ipu.core.masking import Redact, secret_places
+from airflow_ipu.core.naming import KEEP_ANNOTATION, SECRETS_ANNOTATION, SERVICE_LABEL, Owner, stamped
+from airflow_ipu.core.options import InvalidSpec, RestartPolicy, RunOptions
+from airflow_ipu.core.workload import Workload, check_ipus
+
+
+@dataclass
+class Choice:
+    body: Json
+    conn_id: str
+    namespace: str | None
+    # How long this choice may wait for its devices before the next is tried.
+    patience: float | None = None
+    accelerator: str = "ipu"
+    devices: int = 1
+    folders: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def instances(self) -> int:
+        return self.body["spec"].get("jobInstances", 1)
+
+    def __str__(self) -> str:
+        unit = f"IPU{'s' * (self.devices > 1)}" if self.accelerator == "ipu" else self.accelerator
+        return f"{self.instances} x " * (self.instances > 1) + f"{self.devices} {unit}"
+
+
+@dataclass
+class Serving:
+    port: int
+    name: str | None
+    max_lifetime: float | None
+
+
+@dataclass
+class Plan:
+    choices: list[Choice]
+    options: RunOptions
+    policy: RestartPolicy
+    readable_name: str | None = None
+    serving: Serving | None = None
+    result_in_log: bool = False
+
+    def submission(self, choice: Choice, name: str, owner: Owner, restarts_left: int, redact: Redact) -> Json:
+        """The object to create, exactly."""
+        body = stamped(choice.body, name, owner, {KEEP_ANNOTATION: self.options.keep})
+        if "restartPolicy" in body["spec"] and body["kind"] == "IPUJob" and restarts_left < self.policy.limit:
+            # What a limit of 0 means to the operator is unknown; Never is plain.
+            fewer = body["spec"]["restartPolicy"] | {"backOffLimit": restarts_left}
+            body["spec"]["restartPolicy"] = fewer if restarts_left or self.serving else {"type": "Never"}
+        if self.serving:
+            body["metadata"]["labels"][SERVICE_LABEL] = self.serving.name or name
+        if (places := secret_places(body["spec"], redact)) != "[]":
+            body["metadata"]["annotations"][SECRETS_ANNOTATION] = places
+        return body
+
+
+def _finite(policy: RestartPolicy) -> RestartPolicy:
+    if policy.type == "Always":
+        raise InvalidSpec("restart_policy.type: Always would never let this step finish; use OnFailure")
+    return policy
+
+
+def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None) -> Plan:
+    if options.restart_policy:
+        job["spec"]["restartPolicy"] = _finite(options.restart_policy).as_spec()
+    add_task_env(job, owner)
+    metadata = job["metadata"]
+    its_namespace = metadata.pop("namespace", None)
+    choice = Choice(job, conn_id, namespace or its_namespace, devices=int(job["spec"]["ipusPerJobInstance"]))
+    readable = metadata.get("name") or metadata.get("generateName")
+    return Plan([choice], options, restart_policy_of(job), readable, result_in_log="launcher" in job["spec"])
+
+
+def plan_workload(
+    workload: Workload, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None, max_ipus: int
+) -> Plan:
+    if workload.port:
+        policy = options.restart_policy or RestartPolicy(type="Always")
+    else:
+        policy = _finite(options.restart_policy or RestartPolicy())
+    if not options.wait and (workload.fallback or workload.port):
+        raise InvalidSpec(
+            "wait: must be True for a service, or with fallback, since nothing else would take the next step"
+        )
+
+    def on_ipus(variant: Workload, conn_id: str, namespace: str | None) -> Choice:
+        check_ipus(variant.ipus, max_ipus)
+        body = build.ipu_job(variant, owner)
+        body["spec"]["restartPolicy"] = policy.as_spec()
+        return Choice(body, conn_id, namespace, devices=variant.ipus)
+
+    choices = [on_ipus(workload, conn_id, namespace)]
+    choices[0].folders = build.environment(workload, owner)[1]
+    for index, fallback in enumerate(workload.fallback):
+        choices[-1].patience = fallback.after
+        # Another connection has its own default namespace.
+        place = (
+            fallback.kubernetes_conn_id or conn_id,
+            fallback.namespace or (None if fallback.kubernetes_conn_id else namespace),
+        )
+        try:
+            variant = workload.instead(fallback)
+            if fallback.accelerator:
+                pod = build.accelerator_pod(variant, fallback, owner)
+                choices.append(Choice(pod, *place, accelerator=fallback.accelerator, devices=fallback.count))
+            else:
+                choices.append(on_ipus(variant, *place))
+        except InvalidSpec as error:
+            raise InvalidSpec(f"fallback.{index}.{error}") from None
+        choices[-1].folders = build.environment(variant, owner)[1]
+    serving = Serving(workload.port, workload.name, workload.max_lifetime) if workload.port else None
+    in_log = any("launcher" in choice.body["spec"] for choice in choices)
+    return Plan(choices, options, policy, workload.name, serving, in_log)

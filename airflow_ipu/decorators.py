@@ -1,0 +1,85 @@
+"""`@task.ipu`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
+
+from airflow_ipu import compat
+from airflow_ipu.core import function
+from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.options import InvalidSpec, RunOptions
+from airflow_ipu.exceptions import IPUResultError
+from airflow_ipu.operators.base import spec_errors
+from airflow_ipu.operators.pool import pool_arguments
+from airflow_ipu.operators.workloads import IPUTrainingOperator
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.plan import Plan
+    from airflow_ipu.core.records import Outcome
+
+
+class _IPUDecoratedOperator(DecoratedOperator, IPUTrainingOperator):
+    custom_operator_name = "@task.ipu"
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *IPUTrainingOperator.template_fields)
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        with spec_errors(self.task_id):
+            if not self.wait:
+                raise InvalidSpec("wait: must be True, or the function's return value would be lost")
+            function.source_of(self.python_callable)
+
+    def render_template(
+        self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        # The function's arguments are Python values, so they render as in any other task.
+        if content is self.op_args or content is self.op_kwargs or getattr(self, "_in_arguments", False):
+            outer, self._in_arguments = getattr(self, "_in_arguments", False), True
+            try:
+                return BaseOperator.render_template(self, content, context, jinja_env, seen_oids)
+            finally:
+                self._in_arguments = outer
+        return super().render_template(content, context, jinja_env, seen_oids)
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"command": function.command()}
+
+    def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
+        call = self.python_callable
+        payload = {
+            function.SOURCE_VARIABLE: function.source_of(call),
+            function.ARGUMENTS_VARIABLE: function.arguments_of(call, list(self.op_args), self.op_kwargs),
+        }
+        self.env = {**(self.env or {}), **payload}
+        plan = super()._plan(options, owner, context)
+        plan.result_in_log = True
+        return plan
+
+    def _report(self, context: Any, outcome: Outcome) -> Any:
+        reply = json.loads(outcome.results[0] or "null")
+        if not isinstance(reply, dict) or not reply.keys() & {"value", "error"}:
+            raise IPUResultError("The job ended with exit code 0, but the function's return value is not in its log.")
+        if "error" in reply:
+            raise IPUResultError(f"The function finished, but its return value is not JSON: {reply['error']}.")
+        if self.do_xcom_push:
+            for key, fact in self._facts.items():
+                context["ti"].xcom_push(key, fact)
+        return reply["value"]
+
+
+def ipu_task(
+    python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
+) -> Any:
+    """Runs the function on IPUs. It takes the arguments of `IPUTrainingOperator`, without `command`."""
+    if "command" in kwargs:
+        raise TypeError("@task.ipu takes no command: it runs the function")
+    with spec_errors(kwargs.get("task_id", "@task.ipu")):
+        kwargs |= pool_arguments(compat.with_default_args(kwargs))
+    return task_decorator_factory(
+        python_callable, multiple_outputs=multiple_outputs, decorated_operator_class=_IPUDecoratedOperator, **kwargs
+    )

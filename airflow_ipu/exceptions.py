@@ -1,0 +1,69 @@
+"""What a task raises. Those that are also an `AirflowFailException` stop Airflow's retries."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from airflow_ipu.compat import AirflowException, AirflowFailException
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.records import Failure
+
+
+class IPUError(AirflowException):
+    """The base of every error of this provider."""
+
+
+class IPUSpecError(IPUError, AirflowFailException, ValueError):
+    """The job's description is invalid, or the cluster refused it."""
+
+
+class IPUClusterError(IPUError):
+    """The connection, the credentials or the permissions are at fault, or the cluster stayed out of reach."""
+
+
+class IPUJobError(IPUError):
+    """The job failed, with no restart left."""
+
+    pod: str | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    last_lines: tuple[str, ...] = ()
+
+
+class IPUFatalJobError(IPUJobError, AirflowFailException):
+    """The job failed in a way that no restart can cure."""
+
+
+class IPUJobDeletedError(IPUError):
+    """Someone else deleted the job."""
+
+
+class IPUTimeoutError(IPUError):
+    """One of `timeouts`, or `execution_timeout`, passed."""
+
+
+class IPUCapacityError(IPUError, AirflowFailException):
+    """More IPUs were asked for than the cluster has."""
+
+
+class IPUResultError(IPUError, AirflowFailException):
+    """The work finished, but its result cannot be read. It is not run again."""
+
+
+def error_for(failure: Failure) -> IPUError:
+    if failure.code not in ("job_failed", "turned_away"):
+        kinds = {
+            "bad_spec": IPUSpecError,
+            "bad_result": IPUResultError,
+            "cluster": IPUClusterError,
+            "deleted": IPUJobDeletedError,
+            "never_fits": IPUCapacityError,
+        }
+        return kinds.get(failure.code, IPUTimeoutError)(failure.message)
+    lines = "".join(f"\n  | {line}" for line in failure.last_lines)
+    kind = IPUFatalJobError if failure.action == "fail" else IPUJobError
+    error = kind(failure.message + (lines and f"\nIts last lines:{lines}"))
+    error.pod, error.exit_code, error.reason = failure.pod, failure.exit_code, failure.reason
+    error.last_lines = tuple(failure.last_lines)
+    return error

@@ -1,0 +1,177 @@
+"""One request function, with retries, and the few verbs built on it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+import aiohttp
+import tenacity
+
+from airflow_ipu.kube.credentials import Keyring, Source
+from airflow_ipu.kube.errors import ApiError, CredentialsError, KubeError, Unreachable
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+PAGE = 250
+MAX_REQUESTS_AT_ONCE = 16
+# An API server that has just started refuses everyone until it has loaded its roles.
+WARM_UP_SECONDS = 15
+
+
+class Strategic(Json):
+    """A PATCH body whose lists are merged by key. Any other is a plain merge patch."""
+
+
+class Client:
+    def __init__(self, source: Source, patience: float = 600) -> None:
+        """A request is retried for up to `patience` seconds."""
+        self.keyring = Keyring(source)
+        self.patience = patience
+        # Streams last for hours, so they must never queue behind each other; short requests take a turn.
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+        )
+        self._turns = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
+        self._last_outage = -float("inf")
+
+    async def close(self) -> None:
+        await self.session.close()
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any] | None = None,
+        body: Any = None,
+        silence: float = 40,
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """One try of one request. It fails if the server says nothing for `silence` seconds."""
+        query = {key: str(value) for key, value in (params or {}).items() if value is not None}
+        media = (
+            f"application/{'strategic-' * isinstance(body, Strategic)}merge-patch+json"
+            if method == "PATCH"
+            else "application/json"
+        )
+        for may_refresh in (True, False):
+            credentials = await self.keyring.get()
+            headers = {"Content-Type": media, "Accept-Encoding": "identity", "User-Agent": "airflow-ipu"}
+            headers |= {"Authorization": credentials.authorization} if credentials.authorization else {}
+            try:
+                async with self.session.request(
+                    method,
+                    credentials.server + path,
+                    params=query,
+                    data=None if body is None else json.dumps(body).encode(),
+                    headers=headers,
+                    ssl=credentials.tls,
+                    server_hostname=credentials.server_name,
+                    proxy=credentials.proxy,
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(connect=15, sock_read=silence),
+                ) as response:
+                    if response.status == 401 and may_refresh:
+                        self.keyring.reject(credentials)
+                        continue
+                    if response.status >= 300:
+                        error = ApiError(f"{method} {path}", response.status, await response.read(), response.headers)
+                        error.transient |= (
+                            error.status == 403 and time.monotonic() < self._last_outage + WARM_UP_SECONDS
+                        )
+                        raise error
+                    yield response.content
+                    return
+            except aiohttp.ClientConnectorCertificateError as error:
+                raise CredentialsError(f"{credentials.server} is not trusted: {error.certificate_error}") from None
+            except (aiohttp.ClientError, OSError) as error:
+                if isinstance(error, aiohttp.ClientConnectorError):
+                    self._last_outage = time.monotonic()
+                # A response error's text would show the proxy's URL, with its password.
+                why = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
+                raise Unreachable(f"Cannot reach {credentials.server}: {why or type(error).__name__}") from None
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any] | None = None,
+        body: Any = None,
+        patience: float | None = None,
+    ) -> Json:
+        async for attempt in retrying(self.patience if patience is None else patience):
+            with attempt:
+                async with self._turns, self.open(method, path, params, body) as content:
+                    reply = await content.read()
+        try:
+            return json.loads(reply)
+        except ValueError:
+            raise KubeError(f"{method} {path} did not answer with JSON.") from None
+
+    async def find(self, method: str, path: str, body: Any = None, patience: float | None = None) -> Json | None:
+        """As `request`, but None where the object does not exist."""
+        try:
+            return await self.request(method, path, body=body, patience=patience)
+        except ApiError as error:
+            if error.no_such_object:
+                return None
+            raise
+
+    async def create(self, path: str, body: Json, dry_run: bool = False) -> Json:
+        # Without Strict, the server drops a misspelt field and answers 201.
+        return await self.request(
+            "POST", path, {"fieldValidation": "Strict", "dryRun": "All" if dry_run else None}, body
+        )
+
+    async def delete(self, path: str, uid: str, patience: float | None = None) -> None:
+        """Deletes that very object, and never a later one of the same name."""
+        try:
+            await self.find(
+                "DELETE", path, {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}, patience
+            )
+        except ApiError as error:
+            if error.status != 409:
+                raise
+
+    async def pages(self, path: str, patience: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
+        more = None
+        while True:
+            page = await self.request("GET", path, {"limit": PAGE, "continue": more, **selectors}, patience=patience)
+            more = page["metadata"].get("continue")
+            yield page
+            if not more:
+                return
+
+    async def items(self, path: str, patience: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
+        async for page in self.pages(path, patience, **selectors):
+            for item in page["items"]:
+                yield item
+
+
+def retrying(
+    patience: float, should_retry: Callable[[KubeError], bool] = lambda error: error.transient
+) -> tenacity.AsyncRetrying:
+    back_off = tenacity.wait_random_exponential(multiplier=0.5, min=0.2, max=10)
+
+    def error_of(state: tenacity.RetryCallState) -> BaseException | None:
+        return state.outcome.exception() if state.outcome else None
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number % 10 == 2:
+            # A server's message may quote the request, secrets and all.
+            error = error_of(state)
+            log.warning("%s. Trying again.", str(error).partition(": ")[0] if isinstance(error, ApiError) else error)
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, KubeError) and should_retry(error)),
+        wait=lambda state: max(back_off(state), getattr(error_of(state), "retry_after", 0)),
+        stop=tenacity.stop_after_delay(patience),
+        before_sleep=warn,
+        reraise=True,
+    )

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+
+class KubeError(Exception):
+    """A request did not succeed."""
+
+    transient = False
+
+
+class CredentialsError(KubeError):
+    """The kubeconfig, certificate or credential plugin is at fault."""
+
+
+class Unreachable(KubeError):
+    transient = True
+
+
+class ApiError(KubeError):
+    def __init__(self, request: str, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        try:
+            reply = dict(json.loads(body))
+        except (ValueError, TypeError):
+            reply = {"message": body[:500].decode(errors="replace").strip()}
+        self.status = status
+        self.reason: str = reply.get("reason", "")
+        self.message: str = reply.get("message", "")
+        # An unknown resource type is a 404 too, but one that names no object.
+        self.no_such_object = status == 404 and bool((reply.get("details") or {}).get("name"))
+        pause = (headers or {}).get("Retry-After", "")
+        self.retry_after = float(pause) if pause.isdigit() else 0.0
+        self.denied_by_webhook = "denied the request" in self.message or "denied request" in self.message
+        self.over_quota = status == 403 and ("exceeded quota" in self.message or "unknown for quota" in self.message)
+        contended = request.startswith("POST") and self.reason == "Conflict"
+        self.transient = (status == 429 or status >= 500 or contended) and not self.denied_by_webhook
+        super().__init__(f"{request} got {status}: {self.message}")

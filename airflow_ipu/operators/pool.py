@@ -1,0 +1,32 @@
+"""`ipu_pool`: a task takes one slot of an Airflow pool for each IPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_ipu import compat
+from airflow_ipu.core.options import InvalidSpec
+
+
+def pool_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Airflow's own `pool` and `pool_slots`, for an operator with these arguments."""
+    if not arguments.get("ipu_pool"):
+        return {}
+    ipus, instances = str(arguments.get("ipus", 1)), str(arguments.get("instances", 1))
+    if not (ipus.isdecimal() and instances.isdecimal()):
+        raise InvalidSpec(
+            "ipu_pool: slots are counted when the DAG is parsed, so ipus and instances must be plain numbers"
+        )
+    return {"pool": arguments["ipu_pool"], "pool_slots": max(int(ipus) * int(instances), 1)}
+
+
+def claim_pool(operator: Any, arguments: Mapping[str, Any]) -> None:
+    wanted = pool_arguments(arguments)
+    # A mapped task is built only on the worker, long after the scheduler has counted its slots.
+    if wanted and compat.is_unmapped(operator) and (operator.pool, operator.pool_slots) != tuple(wanted.values()):
+        raise InvalidSpec(
+            "ipu_pool: slots are counted when the DAG is parsed, so ipus, instances and ipu_pool cannot be mapped"
+        )
+    for name, value in wanted.items():
+        setattr(operator, name, value)

@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_ipu import compat, settings
+from airflow_ipu.operators.base import IPUBaseOperator
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.naming import Owner
+    from airflow_ipu.core.reaping import TaskFacts
+    from airflow_ipu.runtime.cluster import Clusters
+    from airflow_ipu.runtime.reaper import Finding
+
+
+def _look_up(owner: Owner) -> TaskFacts | None:
+    from airflow_ipu.core.reaping import TaskFacts
+
+    exists, state = compat.task_state(owner)
+    return TaskFacts(state, compat.run_state(owner)) if exists else None
+
+
+class IPUReapOperator(IPUBaseOperator):
+    """Deletes jobs whose task has ended, and services past their `max_lifetime`. Returns their names."""
+
+    template_fields: Sequence[str] = IPUBaseOperator.template_fields
+
+    def __init__(self, *, dry_run: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # BaseOperator has a method of the argument's name.
+        self.only_report = dry_run
+
+    def execute(self, context: Any) -> list[str]:
+        from airflow_ipu import telemetry
+        from airflow_ipu.core.records import JobRef
+        from airflow_ipu.runtime.reaper import reap
+
+        installation = settings.installation()
+
+        async def work(clusters: Clusters) -> list[Finding]:
+            cluster = await clusters.get(self._conn_id)
+            place = JobRef(conn_id=self._conn_id, namespace=await cluster.namespace(self.namespace))
+            return await reap(cluster, place, installation, _look_up, self.only_report)
+
+        findings = self._run(work)
+        for finding in findings:
+            self.log.info("%s", finding.line(self.only_report))
+        names = [finding.job.name for finding in findings if finding.orphan]
+        telemetry.record_reaped(0 if self.only_report else len(names))
+        return names

@@ -1,0 +1,53 @@
+"""Rendering that leaves users' text as they typed it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from pydantic import BaseModel
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def is_known(value: Any) -> bool:
+    """Whether `value` is final when the DAG is parsed: no template, XCom, param or callable anywhere in it."""
+    if isinstance(value, str):
+        return not is_template(value)
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_known, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, os.PathLike | BaseModel):
+        return True
+    return not (callable(value) or hasattr(value, "resolve"))
+
+
+def render(
+    operator: Any, airflow_render: Any, content: Any, context: Any, jinja_env: Any, seen: set[int] | None
+) -> Any:
+    """Native rendering would make "1.10" a number, so it is used only where a whole argument becomes a list or dict."""
+
+    def as_text(value: Any) -> Any:
+        if id(value) in (seen or ()):
+            return value
+        if isinstance(value, str):
+            if not is_template(value):
+                return value
+            environment = operator.dag.get_template_env(force_sandboxed=True)
+            return environment.overlay(keep_trailing_newline=True).from_string(value).render(context)
+        if type(value) is dict:
+            return {key: as_text(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return [as_text(item) for item in value]
+        return airflow_render(value, context, jinja_env, seen)
+
+    native = getattr(operator, "render_template_as_native_obj", None) or operator.dag.render_template_as_native_obj
+    whole = isinstance(content, str) and content.strip().startswith("{{") and content.strip().endswith("}}")
+    if (
+        native
+        and whole
+        and isinstance(rendered := airflow_render(content, context, jinja_env, seen), dict | list | None)
+    ):
+        return rendered
+    return as_text(content)

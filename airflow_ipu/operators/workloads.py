@@ -1,0 +1,175 @@
+"""Operators that build their IPUJob from an image and a command."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_ipu import compat, links, settings
+from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.options import (
+    Fallback,
+    Host,
+    InvalidSpec,
+    Mount,
+    Placement,
+    PopRun,
+    RunOptions,
+    Storage,
+    plain_data,
+    validated,
+)
+from airflow_ipu.core.workload import Workload
+from airflow_ipu.operators.base import spec_errors
+from airflow_ipu.operators.pool import claim_pool, pool_arguments
+from airflow_ipu.operators.running import IPURunOperator, nobody
+from airflow_ipu.operators.templating import is_known
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.plan import Plan
+
+# While a DAG is parsed, these stand in for arguments that are not known yet, so that the rest can be checked.
+STAND_INS = {"image": "image", "command": ["command"], "storage": {"claim": "claim"}, "port": 1}
+# Each of these is checked against the others, so one that is unknown puts off the check of poprun's arithmetic.
+ARITHMETIC = {"ipus", "workers", "poprun"}
+
+
+def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
+    from airflow_ipu.core.plan import plan_workload
+
+    unknown = {name for name, value in arguments.items() if not is_known(value)}
+    if unknown & ARITHMETIC:
+        unknown |= {"workers", "poprun", "fallback"}
+    known = {name: value for name, value in arguments.items() if name not in unknown and value is not None}
+    known |= {name: value for name, value in STAND_INS.items() if name in unknown}
+    plan_workload(validated(Workload, known), options, nobody(), "", None, settings.max_ipus())
+
+
+class IPUWorkloadOperator(IPURunOperator):
+    template_fields: Sequence[str] = (
+        *("image", "command", "ipus", "env", "poprun", "storage", "profile", "host", "placement", "mounts"),
+        *("pod_template", "fallback", *IPURunOperator.template_fields),
+    )
+
+    def __init__(
+        self,
+        *,
+        image: str,
+        command: str | Sequence[Any] | None = None,
+        ipus: int | str = 1,
+        env: Mapping[str, Any] | None = None,
+        poprun: PopRun | dict[str, Any] | None = None,
+        storage: Storage | dict[str, Any] | None = None,
+        profile: bool = False,
+        host: Host | dict[str, Any] | None = None,
+        placement: Placement | dict[str, Any] | None = None,
+        mounts: Sequence[Mount | dict[str, Any]] | None = None,
+        pod_template: Any = None,
+        fallback: Sequence[Fallback | dict[str, Any]] | None = None,
+        interactive_ttl: int | None = None,
+        ipu_pool: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.image = image
+        self.command = command
+        self.ipus = ipus
+        self.env = env
+        self.poprun = plain_data(poprun)
+        self.storage = plain_data(storage)
+        self.profile = profile
+        self.host = plain_data(host)
+        self.placement = plain_data(placement)
+        self.mounts = plain_data(mounts)
+        self.pod_template = plain_data(pod_template)
+        self.fallback = plain_data(fallback)
+        self.interactive_ttl = interactive_ttl
+        self.ipu_pool = ipu_pool
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As Airflow's, but what is given is checked now, and `ipu_pool` reaches the scheduler."""
+        with spec_errors(kwargs.get("task_id", "")):
+            arguments = compat.with_default_args(kwargs)
+            check_partial(arguments, serving="port" in cls.template_fields)
+            return compat.partial(cls, kwargs | pool_arguments(arguments))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in Workload.model_fields}
+
+    def _check(self) -> None:
+        with spec_errors(self.task_id):
+            claim_pool(self, {"ipu_pool": self.ipu_pool, "ipus": self.ipus, "instances": getattr(self, "instances", 1)})
+            if not compat.is_unmapped(self):
+                check_known(self._arguments(), self._options(parsing=True))
+
+    def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
+        from airflow_ipu.core.plan import plan_workload
+
+        workload = validated(Workload, {name: value for name, value in self._arguments().items() if value is not None})
+        return plan_workload(workload, options, owner, self._conn_id, self.namespace, settings.max_ipus())
+
+
+def check_partial(arguments: Mapping[str, Any], serving: bool = False) -> None:
+    """Whatever is left out may yet be mapped, so it counts as unknown."""
+    later = "{{ mapped }}"
+    workload = {name: plain_data(arguments.get(name, later)) for name in Workload.model_fields}
+    workload["port"] = arguments.get("port", later) if serving else None
+    workload["workers"] = arguments.get("workers", 1)
+    options = {name: plain_data(arguments.get(name, later)) for name in RunOptions.model_fields}
+    known = {name: value for name, value in options.items() if value is not None and is_known(value)}
+    check_known(workload, validated(RunOptions, known))
+
+
+class IPUTrainingOperator(IPUWorkloadOperator):
+    """Runs `command` on a partition of `ipus` IPUs, through poprun if asked, and waits for it to finish."""
+
+    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "workers")
+
+    def __init__(self, *, workers: int | str = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.workers = workers
+        self._check()
+
+
+class IPUInferenceOperator(IPUWorkloadOperator):
+    """Runs `instances` copies of `command`, each on its own partition. `result` is a list, one for each."""
+
+    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances")
+
+    def __init__(self, *, instances: int | str = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.instances = instances
+        self._check()
+
+    def _result(self, results: list[Any]) -> Any:
+        return results
+
+
+class IPUServeOperator(IPUWorkloadOperator):
+    """Starts `instances` servers behind a Service, and returns its `url` when all are ready. They outlive the task."""
+
+    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances", "port", "name")
+    operator_extra_links = (links.JobLink(), links.ServiceLink())  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        *,
+        port: int | str,
+        instances: int | str = 1,
+        name: str | None = None,
+        max_lifetime: timedelta | float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.port = port
+        self.instances = instances
+        self.name = name
+        self.max_lifetime = max_lifetime
+        self._check()
+
+    def _arguments(self) -> dict[str, Any]:
+        if self.port is None:
+            raise InvalidSpec("port: is required")
+        return super()._arguments()

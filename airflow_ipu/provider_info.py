@@ -1,0 +1,53 @@
+"""How Airflow finds this provider. It is read at every start, so it imports nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def _option(kind: str, default: str, description: str, example: str | None = None) -> dict[str, Any]:
+    return {"type": kind, "default": default, "description": description, "example": example, "version_added": "1.0.0"}
+
+
+OPTIONS = {
+    "installation": _option(
+        "string",
+        "",
+        "Tells this Airflow's jobs from those of another that shares a namespace. If empty, a random one is kept in "
+        "the Variable airflow_ipu_installation. Set it in a copy of another Airflow's database.",
+        "production",
+    ),
+    "max_ipus": _option("integer", "64", "The largest partition that a job may ask for."),
+    "api_patience": _option("float", "600", "For how many seconds a worker retries a request to the Kubernetes API."),
+    "ui_connections": _option(
+        "string",
+        "",
+        "The kubernetes connections that the IPUs page may read, separated by commas, each as connection or "
+        "connection:namespace. The page reads no others.",
+        "kubernetes_default, pod64:training",
+    ),
+    "tensorboard_url": _option(
+        "string",
+        "",
+        "The address of a TensorBoard that reads the storage claim, for a link on tasks with storage. "
+        "{run} stands for the task's folder within the claim.",
+        "https://tensorboard.example.com/?runFilter={run}",
+    ),
+}
+
+
+def get_provider_info() -> dict[str, Any]:
+    modules = {"integration-name": "Graphcore IPU"}
+    operators = [f"airflow_ipu.operators.{name}" for name in ("workloads", "manifest", "existing", "reap")]
+    return {
+        "package-name": "airflow-ipu",
+        "name": "Graphcore IPU",
+        "description": "Run jobs on Graphcore IPUs in Kubernetes.",
+        "operators": [modules | {"python-modules": operators}],
+        "sensors": [modules | {"python-modules": ["airflow_ipu.sensors"]}],
+        "triggers": [modules | {"python-modules": ["airflow_ipu.triggers"]}],
+        "task-decorators": [{"name": "ipu", "class-name": "airflow_ipu.decorators.ipu_task"}],
+        "extra-links": [f"airflow_ipu.links.{name}" for name in ("JobLink", "ServiceLink", "TensorBoardLink")],
+        "cli": ["airflow_ipu.cli.airflow_commands"],
+        "config": {"ipu": {"description": "Settings of the Graphcore IPU provider.", "options": OPTIONS}},
+    }

@@ -1,0 +1,1 @@
+"""The life cycle: submit, follow, finish. One asynchronous implementation, with no Airflow."""

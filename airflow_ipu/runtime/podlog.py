@@ -1,0 +1,132 @@
+"""Follows one pod's log: every line once, through cut and silent streams."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from airflow_ipu.core.history import Cursor, PodRun
+from airflow_ipu.core.output import LogReader, readable, result_in, since_time
+from airflow_ipu.core.records import JobRef
+from airflow_ipu.kube.client import Client, retrying
+from airflow_ipu.kube.errors import ApiError, KubeError
+from airflow_ipu.runtime.cluster import path_of
+from airflow_ipu.runtime.story import Audience
+
+# Failure rules see this many of a failed pod's last lines, each cut to this length.
+TAIL_LINES = 200
+TAIL_WIDTH = 2000
+# A quiet job and a dead stream look the same, so the stream is opened again after this long.
+SILENCE_SECONDS = 120
+LAST_READ_SECONDS = 15
+# The longest that a flood of lines may hold the event loop.
+TIME_SLICE = 0.005
+
+
+class PodLog:
+    def __init__(
+        self,
+        client: Client,
+        job: JobRef,
+        pod: PodRun,
+        secrets: Sequence[str],
+        audience: Audience,
+        show: Callable[[str], None] | None,
+    ) -> None:
+        self._client, self._pod, self._secrets, self._audience, self._show = client, pod, secrets, audience, show
+        self._path = path_of(job.model_copy(update={"kind": "Pod", "name": pod.name})) + "/log"
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._from_start = not pod.cursor.stamp and not pod.log_read
+        self._reader = LogReader(pod.cursor)
+        self._chunks = 0
+        self._task: asyncio.Task[None] | None = None
+        self._warned = False
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._follow())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def finish(self) -> None:
+        """Reads what is left of an ended pod's log."""
+        chunks = -1
+        while self._task and not self._task.done() and chunks != self._chunks:
+            chunks = self._chunks
+            await asyncio.wait([self._task], timeout=1)
+        await self.stop()
+        try:
+            async for attempt in retrying(LAST_READ_SECONDS):
+                with attempt:
+                    # A new pod may have taken the name.
+                    if not self._pod.gone:
+                        await self._read(follow=False)
+        except KubeError as error:
+            self._warn(error)
+        if self._pod.gone and not self._pod.cursor.stamp:
+            self._audience.say(f"Pod {self._pod.name} was removed before its log could be read")
+        await self._take(self._reader.flush())
+        self._pod.log_read = True
+
+    async def last_lines(self) -> list[str]:
+        if self._pod.gone or (self._from_start and self._pod.log_read) or len(self._tail) == TAIL_LINES:
+            return list(self._tail)
+        reader, lines = LogReader(Cursor()), deque[str](maxlen=TAIL_LINES)
+        params = {"container": self._pod.container, "timestamps": "true", "tailLines": TAIL_LINES}
+        with contextlib.suppress(KubeError):
+            async with self._client.open("GET", self._path, params, silence=LAST_READ_SECONDS) as content:
+                async for chunk in content.iter_any():
+                    lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.feed(chunk))
+            lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.flush())
+        return list(lines or self._tail)
+
+    async def _follow(self) -> None:
+        pause = 0.0
+        while not self._pod.gone:
+            before = (self._pod.cursor.stamp, self._pod.cursor.count)
+            try:
+                await self._read(follow=True)
+            except KubeError as error:
+                if isinstance(error, ApiError) and error.status == 403:
+                    self._warn(error)
+            if self._pod.ended:
+                return
+            pause = 0.2 if before != (self._pod.cursor.stamp, self._pod.cursor.count) else min(2 * pause + 0.2, 15)
+            await asyncio.sleep(pause)
+
+    async def _read(self, follow: bool) -> None:
+        cursor = self._pod.cursor
+        params = {"container": self._pod.container, "timestamps": "true", "sinceTime": since_time(cursor)}
+        params["follow"] = "true" if follow else None
+        silence = SILENCE_SECONDS if follow else LAST_READ_SECONDS
+        async with self._client.open("GET", self._path, params, silence=silence) as content:
+            self._reader = LogReader(cursor)
+            async for chunk in content.iter_chunked(65536):
+                self._chunks += 1
+                await self._take(self._reader.feed(chunk))
+
+    async def _take(self, lines: Iterable[bytes]) -> None:
+        began = time.monotonic()
+        for line in lines:
+            if (result := result_in(line, self._secrets)) is not None:
+                self._pod.logged_result = result
+            text = readable(line, self._secrets)
+            self._tail.append(text[:TAIL_WIDTH])
+            if self._show:
+                self._show(text)
+            if time.monotonic() - began > TIME_SLICE:
+                await asyncio.sleep(0)
+                began = time.monotonic()
+        self._audience.progressed()
+        await asyncio.sleep(0)
+
+    def _warn(self, error: KubeError) -> None:
+        removed = isinstance(error, ApiError) and error.status in (400, 404)
+        if not self._warned and not removed:
+            self._warned = True
+            self._audience.say(f"The log of pod {self._pod.name}, and any result in it, may be incomplete: {error}")

@@ -1,0 +1,89 @@
+"""The V-IPU proxy's read-only endpoints. Everyone who asks the same thing shares one answer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from airflow_ipu.kube.client import Client, Json
+from airflow_ipu.kube.errors import ApiError, KubeError, Unreachable
+
+DEFAULT_SERVICE = "ipu-operator/ipu-operator-vipu-proxy:http"
+TIME_LIMIT = 5
+# A refusal rarely changes, so it is remembered for longer than an answer.
+REFUSAL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Capacity:
+    used: int
+    free: int
+
+    @property
+    def total(self) -> int:
+        return self.used + self.free
+
+
+class VipuProxy:
+    def __init__(self, client: Client, url: str | None, service: str) -> None:
+        self._client, self._url = client, url and url.rstrip("/")
+        namespace, _, name = service.rpartition("/")
+        self._path = f"/api/v1/namespaces/{namespace}/services/{name}/proxy"
+        self._answers: dict[int | None, tuple[float, asyncio.Task[Json | KubeError]]] = {}
+
+    async def capacity(self, max_age: float = 10) -> Capacity:
+        reply = await self._shared_answer(None, max_age)
+        return Capacity(_number(reply, "total", "used"), _number(reply, "total", "available"))
+
+    async def capacity_if_known(self, max_age: float = 10) -> Capacity | None:
+        """Jobs run without the proxy; it only improves what we can say of them."""
+        try:
+            return await self.capacity(max_age)
+        except KubeError:
+            return None
+
+    async def free_partitions(self, size: int, max_age: float) -> int:
+        # The reply's `available` has been seen true beside a count of 0.
+        return _number(await self._shared_answer(size, max_age), "numOfPartitions")
+
+    async def _shared_answer(self, size: int | None, max_age: float) -> Json:
+        asked_at, task = self._answers.get(size, (0, None))
+        if task and task.done() and isinstance(error := task.result(), KubeError) and not error.transient:
+            max_age = max(max_age, REFUSAL_SECONDS)
+        if task is None or (task.done() and time.monotonic() - asked_at >= max_age):
+            task = asyncio.create_task(self._ask(size), context=contextvars.Context())
+            self._answers[size] = (time.monotonic(), task)
+        answer = await asyncio.shield(task)
+        if isinstance(answer, KubeError):
+            raise answer.with_traceback(None)
+        return answer
+
+    async def _ask(self, size: int | None) -> Json | KubeError:
+        method, route, body = ("GET", "/stats", None) if size is None else ("POST", "/query", {"size": size})
+        try:
+            await self._client.keyring.get()
+            async with asyncio.timeout(TIME_LIMIT):
+                if not self._url:
+                    return await self._client.request(method, self._path + route, body=body, patience=0)
+                async with self._client.session.request(method, self._url + route, json=body) as response:
+                    if response.status != 200:
+                        return ApiError(f"{method} {route}", response.status, await response.read())
+                    return await response.json(content_type=None)
+        except KubeError as error:
+            return error
+        except (aiohttp.ClientError, OSError, ValueError, RuntimeError) as error:
+            return Unreachable(f"The V-IPU proxy did not answer {route}: {type(error).__name__}")
+
+
+def _number(reply: Any, *keys: str) -> int:
+    try:
+        for key in keys:
+            reply = reply[key]
+        return int(reply)
+    except (LookupError, TypeError, ValueError):
+        raise KubeError(f"The V-IPU proxy's reply has no {'.'.join(keys)}.") from None

@@ -1,0 +1,187 @@
+"""A real etcd and kube-apiserver. Only the API server has a port; the rest are sockets in a private folder."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import random
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from airflow_ipu.kube.client import Client, retrying
+from airflow_ipu.kube.credentials import Source
+from airflow_ipu.kube.errors import ApiError, KubeError
+from airflow_ipu.sandbox import crd
+from airflow_ipu.sandbox.binaries import SandboxError, bin_folder
+
+START_SECONDS = 120
+
+
+def free_port() -> int:
+    # Below the range that the kernel hands to clients, so no connection takes it before its server starts.
+    while True:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port := random.randrange(10000, 32000)))
+                return port
+            except OSError:
+                continue
+
+
+async def install_crd(client: Client, text: str | None = None) -> None:
+    definition = yaml.load(text, yaml.CSafeLoader) if text else crd.definition()
+    try:
+        await client.request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body=definition)
+    except ApiError as error:
+        if error.reason != "AlreadyExists":
+            raise
+    async for attempt in retrying(60, lambda error: True):
+        with attempt:
+            await client.request("GET", "/apis/graphcore.ai/v1alpha1/ipujobs", {"limit": 1})
+
+
+class ControlPlane:
+    def __init__(self, home: Path, crd_file: Path | None = None) -> None:
+        self.home, self._crd, self.port = home, crd_file and crd_file.read_text(), free_port()
+        # Each sandbox has its own part of 127/8 for nodes and Services, so that two can run side by side.
+        self.network = f"127.{random.randrange(1, 255)}.{random.randrange(0, 256, 2)}"
+        self._tokens = {user: secrets.token_hex(16) for user in ("airflow", "sandbox")}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    async def __aenter__(self) -> Self:
+        self._programs = bin_folder()
+        # A socket's path must be short, which the home's may not be.
+        self.sockets = Path(tempfile.mkdtemp(prefix="ipu-"))
+        self._write_files()
+        self.client = Client(Source(path=str(self.kubeconfig("sandbox", self.port))), patience=START_SECONDS)
+        try:
+            # etcd wants a socket's name to look like host:port, and makes it in its working folder.
+            peer, clients = "unix://peer:0", "unix://etcd:0"
+            self._start(
+                "etcd",
+                *(f"--data-dir={self.home}/etcd", "--unsafe-no-fsync"),
+                *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
+                *(
+                    f"--listen-peer-urls={peer}",
+                    f"--initial-advertise-peer-urls={peer}",
+                    f"--initial-cluster=default={peer}",
+                ),
+            )
+            await self.start_api_server()
+            await install_crd(self.client, self._crd)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.client.close()
+        for name in list(self._processes):
+            self.stop(name)
+        shutil.rmtree(self.sockets, ignore_errors=True)
+
+    def kubeconfig(self, user: str, port: int) -> Path:
+        """Requests of the user `airflow` are in `audit.log`."""
+        cluster = {
+            "server": f"https://127.0.0.1:{port}",
+            "certificate-authority": str(self.home / "certs/apiserver.crt"),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "sandbox",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": self._tokens[user]}}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": user, "namespace": "default"}}],
+        }
+        file = self.home / ("kubeconfig" if user == "airflow" else f"kubeconfig.{user}")
+        file.write_text(json.dumps(config))
+        return file
+
+    def stop(self, name: str) -> None:
+        process = self._processes.pop(name)
+        process.kill()
+        process.wait()
+
+    async def start_api_server(self) -> None:
+        home = self.home
+        services = f"{self.network.rpartition('.')[0]}.{int(self.network.rpartition('.')[2]) + 1}.0/24"
+        self._start(
+            "kube-apiserver",
+            *(f"--etcd-servers=unix://{self.sockets}/etcd:0", f"--cert-dir={home}/certs", f"--secure-port={self.port}"),
+            *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
+            *(f"--token-auth-file={home}/tokens.csv", f"--client-ca-file={home}/client-ca.crt"),
+            *("--authorization-mode=RBAC", "--anonymous-auth=false", "--allow-privileged"),
+            *("--service-account-issuer=https://sandbox.invalid", f"--service-account-key-file={home}/signing.key"),
+            *(f"--service-account-signing-key-file={home}/signing.key", f"--service-cluster-ip-range={services}"),
+            *("--disable-admission-plugins=ServiceAccount", "--kubelet-preferred-address-types=InternalIP"),
+            *(
+                f"--audit-policy-file={home}/audit.json",
+                f"--audit-log-path={home}/audit.log",
+                "--audit-log-maxsize=2000",
+            ),
+            f"--egress-selector-config-file={home}/egress.json",
+        )
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            try:
+                async with self.client.open("GET", "/readyz"):
+                    return
+            except KubeError as error:
+                dead = next((name for name, process in self._processes.items() if process.poll() is not None), None)
+                if dead or time.monotonic() > deadline:
+                    raise SandboxError(
+                        f"The control plane did not start ({error}); see {home}/{dead or 'kube-apiserver'}.log"
+                    ) from None
+            await asyncio.sleep(0.1)
+
+    def _start(self, name: str, *arguments: str) -> None:
+        with (self.home / f"{name}.log").open("ab") as log:
+            self._processes[name] = subprocess.Popen(
+                [self._programs / name, *arguments],
+                cwd=self.sockets,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={},
+            )
+
+    def _write_files(self) -> None:
+        self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        key = ec.generate_private_key(ec.SECP256R1())
+        pem = serialization.Encoding.PEM
+        (self.home / "signing.key").write_bytes(
+            key.private_bytes(pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
+        )
+        name, now = x509.Name.from_rfc4514_string("CN=sandbox-clients"), datetime.now(UTC)
+        authority = x509.CertificateBuilder(
+            name, name, key.public_key(), 1, now - timedelta(days=1), now + timedelta(days=365)
+        )
+        authority = authority.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        (self.home / "client-ca.crt").write_bytes(authority.sign(key, hashes.SHA256()).public_bytes(pem))
+        (self.home / "tokens.csv").write_text(
+            "".join(f"{token},{user},{user},system:masters\n" for user, token in self._tokens.items())
+        )
+        rule = {"level": "Metadata", "users": ["airflow"], "omitStages": ["ResponseStarted", "ResponseComplete"]}
+        self._write("audit.json", "audit.k8s.io/v1", "Policy", rules=[rule])
+        # Whatever the API server would send to a node or a Service comes to this socket instead.
+        connection = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": f"{self.sockets}/egress"}}}
+        selections = [{"name": "cluster", "connection": connection}]
+        self._write(
+            "egress.json", "apiserver.k8s.io/v1beta1", "EgressSelectorConfiguration", egressSelections=selections
+        )
+
+    def _write(self, file: str, version: str, kind: str, **fields: Any) -> None:
+        (self.home / file).write_text(json.dumps({"apiVersion": version, "kind": kind, **fields}))

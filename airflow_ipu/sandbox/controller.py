@@ -1,0 +1,234 @@
+"""A stand-in for the IPU Operator. Where the real one's behaviour is unknown, `Readings` chooses."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from typing import Any
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.sandbox import job_pods
+from airflow_ipu.sandbox.pool import Pool
+from airflow_ipu.sandbox.readings import Readings
+from airflow_ipu.sandbox.world import Signal, World, has_ended, timestamp
+
+FINALIZER = "sandbox.invalid/partition"
+# The gap between a restart's count and its pod, whichever comes first.
+COUNT_LAG = 0.3
+
+
+class Controller:
+    def __init__(self, world: World, pool: Pool, node: str | None = None) -> None:
+        """`node` binds every pod, for a cluster with no scheduler."""
+        self.world, self.pool, self.node = world, pool, node
+        self._jobs: dict[str, _Job] = {}
+        world.listen(world.jobs, self._on_job)
+        world.listen(world.pods, self._on_pod)
+
+    def _on_job(self, raw: Json, exists: bool) -> None:
+        uid = raw["metadata"]["uid"]
+        if uid not in self._jobs and exists:
+            self._jobs[uid] = _Job(self, raw)
+        if job := self._jobs.get(uid) if exists else self._jobs.pop(uid, None):
+            job.raw, job.exists = raw, exists
+            job.changed.fire()
+
+    def _on_pod(self, pod: Json, exists: bool) -> None:
+        for owner in pod["metadata"].get("ownerReferences", ()):
+            if job := self._jobs.get(owner["uid"]):
+                job.pods[pod["metadata"]["uid"]] = pod | {"gone": not exists}
+                job.changed.fire()
+
+
+class _Job:
+    def __init__(self, controller: Controller, raw: Json) -> None:
+        self.world, self.pool, self.node = controller.world, controller.pool, controller.node
+        self.raw, self.exists, self.changed = raw, True, Signal()
+        self.pods: dict[str, Json] = {}
+        self.restarts, self._why = 0, ""
+        self._instances: dict[int, asyncio.Task[bool]] = {}
+        self._pods_of: dict[int, list[Json]] = {}
+        self._writing = asyncio.Lock()
+        self.world.spawn(self._live())
+
+    @property
+    def readings(self) -> Readings:
+        return self.world.readings(self.raw["metadata"]["namespace"])
+
+    @property
+    def spec(self) -> Json:
+        return self.raw["spec"]
+
+    async def _live(self) -> None:
+        work = self.world.spawn(self._run())
+        await self.changed.until(lambda: not self.exists or self.raw["metadata"].get("deletionTimestamp"))
+        self.world.record("job_deleted", self.raw)
+        for task in (work, *self._instances.values()):
+            task.cancel()
+        await self.world.reconfigured.until(lambda: self.readings.finalizer_seconds is not None)
+        await asyncio.sleep(self.readings.finalizer_seconds or 0)
+        self.pool.give_back(self.raw)
+        # The finalizer may have been on its way when the deletion came.
+        await self.changed.until(lambda: not self.exists or FINALIZER in self.raw["metadata"].get("finalizers", ()))
+        others = [name for name in self.raw["metadata"].get("finalizers", ()) if name != FINALIZER]
+        await self.world.patch(self.raw, "ipujobs", {"metadata": {"finalizers": others}})
+
+    async def _run(self) -> None:
+        await self.world.reconfigured.until(lambda: self.readings.answer_seconds is not None)
+        await asyncio.sleep(self.readings.answer_seconds or 0)
+        if self.raw.get("status", {}).get("completionTime"):
+            return
+        finalizers = list(dict.fromkeys([*self.raw["metadata"].get("finalizers", ()), FINALIZER]))
+        with contextlib.suppress(ApiError):
+            await self.world.patch(self.raw, "ipujobs", {"metadata": {"finalizers": finalizers}})
+        while True:
+            await self._scale(wanted := self.spec["jobInstances"])
+            await self.changed.until(lambda: self.spec["jobInstances"] != wanted or self._is_over())
+            if self._is_over():
+                return await self._conclude()
+
+    def _is_over(self) -> bool:
+        ends = [task.result() for task in self._instances.values() if task.done()]
+        return not all(ends) or 0 < len(ends) == len(self._instances)
+
+    async def _scale(self, wanted: int) -> None:
+        for index in [index for index in self._instances if index >= wanted]:
+            self._instances.pop(index).cancel()
+            await self._remove(self._pods_of.pop(index, []))
+            self.pool.give_back(self.raw, index)
+        await self._report("Scaling" if "status" in self.raw else "Creating the partition")
+        for index in range(len(self._instances), wanted):
+            self._instances[index] = self.world.spawn(self._instance(index))
+            self._instances[index].add_done_callback(self.changed.fire)
+
+    async def _conclude(self) -> None:
+        succeeded = all(task.done() and task.result() for task in self._instances.values())
+        for task in self._instances.values():
+            task.cancel()
+        if self.readings.frees_on_completion or not self.pods:
+            self.pool.give_back(self.raw)
+        word, message = ("Completed", "All instances done") if succeeded else (self.readings.failed_word, self._why)
+        held = bool(self.pods) and not self.readings.frees_on_completion
+        await self._report(message, launcherStatus=word, completionTime=timestamp(), iPUPartitionCreated=held)
+        policy = self.spec.get("cleanPodPolicy", "None")
+        await self._remove(
+            [
+                pod
+                for pod in self.pods.values()
+                if policy == "All" or (policy == "Workers" and "-worker-" in pod["metadata"]["name"])
+            ]
+        )
+
+    async def _report(self, message: str, **status: Any) -> None:
+        async with self._writing:
+            phases = [pod.get("status", {}).get("phase") for pod in self.pods.values()]
+            active = sum(not (pod["gone"] or has_ended(pod)) for pod in self.pods.values())
+            status |= {"lastMessage": message, "desiredReplicas": self.spec["jobInstances"], "currentReplicas": active}
+            status["workersStatus"] = {
+                "active": active,
+                "failed": phases.count("Failed"),
+                "succeeded": phases.count("Succeeded"),
+            }
+            await self.world.patch(self.raw, "ipujobs", {"status": status}, "/status")
+
+    async def _instance(self, index: int) -> bool:
+        try:
+            return await self._partition(index) and await self._attempts(index)
+        except (ApiError, ValueError, KeyError) as error:
+            self._why = f"Cannot make the pods: {error}"
+            return False
+
+    async def _partition(self, index: int) -> bool:
+        ipus = int(self.spec["ipusPerJobInstance"])
+        if self.pool.free < ipus:
+            self._why = "Not enough IPUs"
+            if self.readings.fails_when_short:
+                return False
+            await self._report(self._why)
+        await self.pool.take(self.raw, index, ipus)
+        await asyncio.sleep(self.readings.partition_seconds)
+        await self._report("Partition created", iPUPartitionCreated=True, startTime=timestamp())
+        return True
+
+    async def _attempts(self, index: int) -> bool:
+        count_later = False
+        for attempt in itertools.count():
+            suffix = f"-r{attempt}" if attempt and not self.readings.reuses_pod_names else ""
+            deciding = await self._start_pods(index, suffix)
+            if count_later:
+                await asyncio.sleep(COUNT_LAG)
+            await self._report("Running", launcherStatus=self.readings.running_word, restartCount=self.restarts)
+            culprit = await self._await_end(self._pods_of[index], deciding)
+            policy = self.spec.get("restartPolicy", {"type": "Never"})
+            if culprit is None and policy["type"] != "Always":
+                return True
+            self._why = f"Pod {(culprit or deciding[0])['metadata']['name']} ended"
+            remade = bool(
+                culprit and culprit["metadata"].get("deletionTimestamp") and self.readings.remakes_deleted_pods
+            )
+            if not (remade or self._restarts_after(policy, culprit)):
+                return False
+            self.restarts += not remade
+            count_later = not self.readings.counts_restart_first
+            if self.readings.failed_between_attempts:
+                await self._report(self._why, launcherStatus=self.readings.failed_word)
+            if not count_later:
+                await self._report("Restarting", restartCount=self.restarts)
+            await asyncio.sleep(self.readings.restart_seconds)
+            old = [self._now(pod) for pod in self._pods_of[index]]
+            await self._remove([pod for pod in old if self.readings.reuses_pod_names or not has_ended(pod)])
+        raise AssertionError
+
+    def _restarts_after(self, policy: Json, culprit: Json | None) -> bool:
+        if policy["type"] == "Always":
+            return True
+        if policy["type"] == "Never" or self.restarts >= policy.get("backOffLimit", 3):
+            return False
+        if "launcher" not in self.spec and not self.readings.restarts_without_launcher:
+            return False
+        if policy["type"] == "OnFailure":
+            return True
+        statuses = (culprit or {}).get("status", {}).get("containerStatuses", ())
+        code = max((status["state"].get("terminated", {}).get("exitCode", 0) for status in statuses), default=0)
+        spans = [part.split("-") for part in policy.get("exitCodes", "0").split(",")]
+        return any(int(span[0]) <= code <= int(span[-1]) for span in spans) == self.readings.listed_codes_restart
+
+    def _now(self, pod: Json) -> Json:
+        return self.pods.setdefault(pod["metadata"]["uid"], pod | {"gone": False})
+
+    async def _start_pods(self, index: int, suffix: str) -> list[Json]:
+        """Returns the pods whose exit decides."""
+        pods = self._pods_of[index] = []
+        for pod in job_pods.workers(self.raw, index, suffix, self.readings, self.node):
+            pods.append(await self.world.create("pods", pod))
+        if "launcher" not in self.spec:
+            return pods
+        await self.changed.until(
+            lambda: all(self._now(pod)["gone"] or self._now(pod)["status"].get("phase") != "Pending" for pod in pods)
+        )
+        launcher, hostfile = job_pods.launcher(self.raw, index, suffix, self.readings, self.node, pods)
+        with contextlib.suppress(ApiError):
+            await self.world.create("configmaps", hostfile)
+        pods.append(await self.world.create("pods", launcher))
+        return pods[-1:]
+
+    async def _await_end(self, pods: list[Json], deciding: list[Json]) -> Json | None:
+        """The pod that failed, or None. It goes by the phase alone, as a naive controller would."""
+
+        def succeeded(pod: Json) -> bool:
+            return self._now(pod)["status"].get("phase") == "Succeeded"
+
+        def culprit() -> Json | None:
+            return next(
+                (pod for pod in map(self._now, pods) if not succeeded(pod) and (pod["gone"] or has_ended(pod))), None
+            )
+
+        await self.changed.until(lambda: culprit() or all(map(succeeded, deciding)))
+        return None if all(map(succeeded, deciding)) else culprit()
+
+    async def _remove(self, pods: list[Json]) -> None:
+        for pod in pods:
+            await self.world.delete(pod, "pods")
+        await self.changed.until(lambda: all(self._now(pod)["gone"] for pod in pods))

@@ -1,0 +1,151 @@
+"""The sandbox's one process: it starts the control plane, runs the stand-ins, and takes orders on a private socket."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import resource
+import signal
+import ssl
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from airflow_ipu.kube.client import Client, Json
+from airflow_ipu.kube.credentials import Source
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.sandbox import network
+from airflow_ipu.sandbox.binaries import SandboxError
+from airflow_ipu.sandbox.collector import Collector
+from airflow_ipu.sandbox.control_plane import ControlPlane, free_port, install_crd
+from airflow_ipu.sandbox.controller import Controller
+from airflow_ipu.sandbox.faults import Faults
+from airflow_ipu.sandbox.node import Nodes
+from airflow_ipu.sandbox.node_api import LogServer, serve_exec
+from airflow_ipu.sandbox.pool import Pool
+from airflow_ipu.sandbox.readings import Readings
+from airflow_ipu.sandbox.scheduler import Scheduler
+from airflow_ipu.sandbox.world import World
+
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Coroutine[Any, Any, None]]
+
+
+class Orders:
+    def __init__(self, world: World, pool: Pool, faults: Faults, logs: LogServer) -> None:
+        self._world, self._pool, self._logs = world, pool, logs
+        self.on_pod, self.on_api, self.heal = faults.on_pod, faults.on_api, faults.heal
+
+    async def status(self) -> Json:
+        return {"ipus": self._pool.size, "free": self._pool.free, "jobs": len(self._world.jobs.all())}
+
+    async def configure(self, namespace: str, readings: Json) -> None:
+        self._world.readings_by_namespace[namespace] = Readings(
+            **self._world.readings(namespace).model_dump() | readings
+        )
+        self._world.reconfigured.fire()
+
+    async def break_logs(self, namespace: str, after: int, silent: bool) -> None:
+        (self._logs.silent_after if silent else self._logs.cut_after)[namespace] = after
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            order = json.loads(await reader.readline())
+            try:
+                reply = {"value": await getattr(self, order.pop("order"))(**order)}
+            except (SandboxError, KubeError, ValueError) as error:
+                reply = {"error": str(error)}
+            writer.write(json.dumps(reply).encode())
+            await writer.drain()
+
+
+def _stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def serve(home: Path, ipus: int, images: list[str], crd: str | None, attached: bool) -> None:
+    stop = _stop_signal()
+    if attached:
+        # Standard input closes when whoever started us ends, however that happens.
+        threading.Thread(target=lambda: os.read(0, 1) or os.kill(os.getpid(), signal.SIGTERM), daemon=True).start()
+    async with ControlPlane(home, Path(crd) if crd else None) as plane, contextlib.AsyncExitStack() as stack:
+        world, sockets = World(plane.client, home / "journal.jsonl"), plane.sockets
+        stack.push_async_callback(world.close)
+        pool, nodes = Pool(world, ipus), Nodes(world, home, plane.network, sockets / "exec", images)
+        Controller(world, pool), Collector(world), Scheduler(world), network.Services(world, nodes)
+        door, logs = network.Door(world, port := free_port(), plane.port), LogServer(nodes)
+        orders = Orders(world, pool, Faults(world, nodes, door, plane), logs)
+
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(home / "certs/apiserver.crt", home / "certs/apiserver.key")
+        kubelet, vipu = (
+            web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+            for app in (logs.app, pool.proxy())
+        )
+        for runner in (kubelet, vipu):
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+        await web.UnixSite(kubelet, sockets / "kubelet", ssl_context=tls, backlog=1024).start()
+        await web.UnixSite(vipu, sockets / "vipu").start()
+        await web.TCPSite(vipu, "127.0.0.1", vipu_port := free_port()).start()
+        handlers: dict[str, Handler] = {
+            "orders": orders.serve,
+            "exec": partial(serve_exec, nodes),
+            "egress": partial(network.serve_egress, sockets),
+        }
+        for name, handler in handlers.items():
+            await asyncio.start_unix_server(
+                partial(_spawned, world, handler), sockets / name, limit=2**22, backlog=1024
+            )
+        await asyncio.gather(nodes.register(), network.register_vipu_proxy(world), door.open())
+
+        plane.kubeconfig("airflow", port)
+        facts = {"pid": os.getpid(), "orders": str(sockets / "orders"), "vipu_url": f"http://127.0.0.1:{vipu_port}"}
+        (home / "starting.json").write_text(json.dumps(facts))
+        (home / "starting.json").rename(home / "sandbox.json")
+        await stop.wait()
+
+
+def _spawned(world: World, handler: Handler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    world.spawn(handler(reader, writer))
+
+
+async def control_alone(source: Source, ipus: int, node: str | None, readings: Readings) -> None:
+    """The stand-in controller, for a cluster that has real nodes."""
+    stop = _stop_signal()
+    async with contextlib.AsyncExitStack() as stack:
+        client = Client(source, patience=30)
+        stack.push_async_callback(client.close)
+        if (
+            await client.find("GET", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/ipujobs.graphcore.ai")
+            is None
+        ):
+            await install_crd(client)
+        webhooks = client.items("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations")
+        if any(
+            [hook["name"] == "vipujob.graphcore.ai" async for each in webhooks for hook in each.get("webhooks", ())]
+        ):
+            raise SandboxError("This cluster has the real IPU Operator. The stand-in would run its jobs a second time.")
+        world = World(client, journal=None)
+        stack.push_async_callback(world.close)
+        world.readings_by_namespace[""] = readings
+        Controller(world, Pool(world, ipus), node), Collector(world)
+        print(f"The stand-in controller is running, with {ipus} IPUs", flush=True)
+        await stop.wait()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(serve(Path(sys.argv[1]), **json.loads(sys.argv[2])))

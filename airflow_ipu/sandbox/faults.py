@@ -1,0 +1,91 @@
+"""Faults on demand."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+
+from airflow_ipu.kube.client import Strategic
+from airflow_ipu.sandbox.binaries import SandboxError
+from airflow_ipu.sandbox.control_plane import ControlPlane
+from airflow_ipu.sandbox.network import Door
+from airflow_ipu.sandbox.node import Nodes, RunningPod
+from airflow_ipu.sandbox.world import World, has_ended, path_of, timestamp
+
+RECOVERABLE = (
+    b"poptorch.poptorch_core.RecoverableError: In sandbox:0: 'poplar_recoverable_runtime_error': partition failed\n",
+    b"Recovery action required: PARTITION_RESET\n",
+)
+
+
+@dataclass
+class Faults:
+    world: World
+    nodes: Nodes
+    door: Door
+    plane: ControlPlane
+
+    async def on_pod(self, fault: str, target: str, namespace: str) -> str:
+        """`target` is the start of a job's or a pod's name. The newest pod that runs is hit."""
+        pods = [
+            pod
+            for pod in self.nodes.pods.values()
+            if pod.raw["metadata"]["namespace"] == namespace and pod.raw["metadata"]["name"].startswith(target)
+            if any("running" in container.state for container in pod.containers)
+            and not has_ended(pod.raw)
+            and not pod.lost
+        ]
+        if not pods:
+            raise SandboxError(f"No running pod in {namespace} has a name that starts with {target!r}.")
+        pod = pods[-1]
+        self.world.record("fault", pod.raw, fault=fault)
+        await getattr(self, f"_{fault.replace('-', '_')}")(pod)
+        return pod.raw["metadata"]["name"]
+
+    async def _evict(self, pod: RunningPod) -> None:
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.raw["metadata"]["name"]}}
+        await self.world.client.find("POST", f"{path_of(pod.raw, 'pods')}/eviction", eviction)
+
+    async def _delete_pod(self, pod: RunningPod) -> None:
+        await self.world.delete(pod.raw, "pods")
+
+    async def _preempt(self, pod: RunningPod, reason: str = "PreemptionByScheduler") -> None:
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": timestamp()}
+        await self.world.client.find(
+            "PATCH", f"{path_of(pod.raw, 'pods')}/status", Strategic(status={"conditions": [condition]})
+        )
+        await self._delete_pod(pod)
+
+    async def _lose_node(self, pod: RunningPod) -> None:
+        # Only this pod is lost with it, so that rehearsals can share a sandbox. It stays Terminating until `heal`.
+        pod.lost = True
+        pod.kill()
+        await self._preempt(pod, "DeletionByTaintManager")
+
+    async def _fail_partition(self, pod: RunningPod) -> None:
+        for line in RECOVERABLE:
+            pod.containers[-1].write(line)
+        pod.containers[-1].forced_end = {"exitCode": 1, "reason": "Error"}
+        pod.kill()
+
+    async def _out_of_memory(self, pod: RunningPod) -> None:
+        pod.containers[-1].forced_end = {"exitCode": 137, "reason": "OOMKilled"}
+        pod.kill()
+
+    async def on_api(self, fault: str, seconds: float | None) -> None:
+        if fault == "restart-api":
+            self.plane.stop("kube-apiserver")
+            await asyncio.sleep(seconds or 0)
+            return await self.plane.start_api_server()
+        if fault == "silence-api":
+            self.door.silence()
+        else:
+            self.door.refuse()
+        if seconds is not None:
+            asyncio.get_running_loop().call_later(seconds, lambda: self.world.spawn(self.door.open()))
+
+    async def heal(self) -> None:
+        await self.door.open()
+        for pod in self.nodes.pods.values():
+            pod.lost = False
+            pod.changed.fire()

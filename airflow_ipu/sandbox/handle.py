@@ -1,0 +1,169 @@
+"""Starts, stops and talks to a sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+
+from airflow_ipu.sandbox.binaries import SandboxError, bin_folder, cache_folder
+
+T = TypeVar("T")
+POD_FAULTS = ("evict", "preempt", "delete-pod", "lose-node", "fail-partition", "out-of-memory")
+API_FAULTS = ("cut-api", "silence-api", "restart-api")
+# A folder is emptied only if it has this file.
+MARKER = ".airflow-ipu-sandbox"
+
+
+def wait_for(
+    condition: Callable[[], T | None], what: str = "the condition", seconds: float = 120, every: float = 0.1
+) -> T:
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {seconds:g} s for {what}")
+        time.sleep(every)
+    return value
+
+
+class Sandbox:
+    def __init__(self, home: str | Path | None = None) -> None:
+        self.home = Path(home or cache_folder() / "sandbox").resolve()
+        self.kubeconfig = self.home / "kubeconfig"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def up(self, ipus: int = 64, images: Sequence[str] = (), crd: Path | None = None, attached: bool = True) -> Self:
+        """Starts an empty cluster. If `attached`, it ends when this process does."""
+        if self.is_up():
+            raise SandboxError(f"A sandbox is already up in {self.home}.")
+        bin_folder()
+        if (self.home / MARKER).exists():
+            shutil.rmtree(self.home)
+        elif self.home.exists() and (not self.home.is_dir() or any(self.home.iterdir())):
+            raise SandboxError(f"{self.home} is not empty, and is not a sandbox's folder; choose another.")
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.home.chmod(0o700)
+        (self.home / MARKER).touch()
+        options = json.dumps({"ipus": ipus, "images": list(images), "crd": crd and str(crd), "attached": attached})
+        with (self.home / "sandbox.log").open("wb") as log:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-m", "airflow_ipu.sandbox.daemon", self.home, options],
+                stdin=subprocess.PIPE if attached else subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        wait_for(lambda: process.poll() is not None or self.is_up(), "the sandbox to start", 180)
+        if process.poll() is not None:
+            raise SandboxError(
+                f"The sandbox did not start: {(self.home / 'sandbox.log').read_text().strip().splitlines()[-1]}"
+            )
+        return self
+
+    def down(self) -> None:
+        if self.is_up():
+            daemon = psutil.Process(self._facts()["pid"])
+            family = [daemon, *daemon.children(recursive=True)]
+            daemon.terminate()
+            with contextlib.suppress(TimeoutError, psutil.NoSuchProcess):
+                wait_for(lambda: daemon.status() == psutil.STATUS_ZOMBIE, seconds=20)
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            (self.home / "sandbox.json").unlink()
+        if self._process:
+            self._process.communicate()
+            self._process = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.down()
+
+    def is_up(self) -> bool:
+        try:
+            return bool(self.status())
+        except SandboxError:
+            return False
+
+    def status(self) -> dict[str, int]:
+        """`ipus`, how many are `free`, and the number of `jobs`."""
+        return self._order("status")
+
+    @property
+    def vipu_url(self) -> str:
+        return self._facts()["vipu_url"]
+
+    def connection(self, namespace: str = "default", **extras: str) -> str:
+        """A value for an `AIRFLOW_CONN_...` variable."""
+        return json.dumps(
+            {
+                "conn_type": "kubernetes",
+                "extra": {"kube_config_path": str(self.kubeconfig), "namespace": namespace, **extras},
+            }
+        )
+
+    def configure(self, namespace: str = "", **readings: Any) -> None:
+        """Sets switches of the stand-in controller, for one namespace or by default."""
+        self._order("configure", namespace=namespace, readings=readings)
+
+    def fault(
+        self, fault: str, target: str = "", namespace: str = "default", seconds: float | None = None
+    ) -> str | None:
+        """One of POD_FAULTS, on the pod or job whose name starts with `target`; or one of API_FAULTS, for `seconds`."""
+        if fault in POD_FAULTS:
+            return self._order("on_pod", fault=fault, target=target, namespace=namespace)
+        if fault not in API_FAULTS:
+            raise SandboxError(f"There is no fault {fault!r}; there are {', '.join(POD_FAULTS + API_FAULTS)}.")
+        return self._order("on_api", fault=fault, seconds=seconds)
+
+    def break_logs(self, namespace: str, after_bytes: int, silent: bool = False) -> None:
+        """Every followed log in the namespace is cut, or goes silent, after so many bytes."""
+        self._order("break_logs", namespace=namespace, after=after_bytes, silent=silent)
+
+    def heal(self) -> None:
+        """Restores the API server and lost nodes."""
+        self._order("heal")
+
+    def journal(self, event: str | None = None, namespace: str | None = None) -> list[dict[str, Any]]:
+        """What really happened: partitions made and freed, containers started, stopped and ended, and faults."""
+        file = self.home / "journal.jsonl"
+        entries = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else ())
+        return [
+            entry for entry in entries if event in (None, entry["event"]) and namespace in (None, entry["namespace"])
+        ]
+
+    def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
+        """Runs kubectl as the sandbox's administrator, whom faults of the API server's door do not affect."""
+        command = [shutil.which("kubectl", path=f"{bin_folder()}{os.pathsep}{os.environ['PATH']}") or "kubectl"]
+        command += [f"--kubeconfig={self.home}/kubeconfig.sandbox", f"--cache-dir={self.home}/kubectl", *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+        if done.returncode:
+            raise SandboxError(done.stderr.strip())
+        return done.stdout
+
+    def _facts(self) -> dict[str, Any]:
+        return json.loads((self.home / "sandbox.json").read_text())
+
+    def _order(self, order: str, **arguments: Any) -> Any:
+        try:
+            with socket.socket(socket.AF_UNIX) as line:
+                line.connect(self._facts()["orders"])
+                line.sendall(json.dumps({"order": order, **arguments}).encode() + b"\n")
+                reply = json.loads(line.makefile("rb").read())
+        except (OSError, ValueError):
+            raise SandboxError(f"No sandbox is up in {self.home}; `airflow-ipu sandbox up` starts one.") from None
+        if "error" in reply:
+            raise SandboxError(reply["error"])
+        return reply["value"]

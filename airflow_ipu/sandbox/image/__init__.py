@@ -1,0 +1,1 @@
+"""What the image `sandbox.invalid/python` adds to this Python. These files run inside pods."""

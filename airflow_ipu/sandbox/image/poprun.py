@@ -1,0 +1,57 @@
+"""A stand-in for poprun: checks the arithmetic, and starts a process for each instance, in the workers if any."""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+
+def relay(rank: int, process: "subprocess.Popen[bytes]", tagged: bool) -> int:
+    assert process.stdout
+    for line in process.stdout:
+        sys.stdout.buffer.write((f"[1,{rank}]<stdout>:".encode() if tagged else b"") + line)
+        sys.stdout.buffer.flush()
+    return process.wait()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="poprun")
+    for flag in ("--num-instances", "--num-replicas", "--ipus-per-replica", "--allow-run-as-root"):
+        parser.add_argument(flag, type=int, default=1)
+    for flag in ("--mpi-global-args", "--mpi-local-args"):
+        parser.add_argument(flag, default="")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    asked, _ = parser.parse_known_args()
+    hostfile = os.environ.get("OMPI_MCA_orte_default_hostfile")  # noqa: SIM112
+    hosts = [line.split()[0] for line in Path(hostfile).read_text().splitlines()] if hostfile else []
+    if asked.num_replicas % asked.num_instances or asked.num_instances % max(len(hosts), 1):
+        parser.error("replicas must split equally over instances, and instances over hosts")
+    if len(hosts) > 1 and "btl_tcp_if_include" not in asked.mpi_global_args:
+        parser.error("several hosts need --mca btl_tcp_if_include")
+    forwarded = {name: os.environ[name] for name in asked.mpi_local_args.split()[1::2] if name in os.environ}
+    ranks = []
+    for rank in range(asked.num_instances):
+        env = forwarded | {
+            "OMPI_COMM_WORLD_RANK": str(rank),
+            "OMPI_COMM_WORLD_SIZE": str(asked.num_instances),
+            "POPDIST_NUM_TOTAL_REPLICAS": str(asked.num_replicas),
+            "POPDIST_NUM_IPUS_PER_REPLICA": str(asked.ipus_per_replica),
+        }
+        remote = ["kubeexec", hosts[rank * len(hosts) // asked.num_instances]] if hosts else []
+        command = [*remote, "env", *(f"{name}={value}" for name, value in env.items()), *asked.command]
+        ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT))
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        ends = [
+            threads.submit(relay, rank, process, "--tag-output" in asked.mpi_global_args)
+            for rank, process in enumerate(ranks)
+        ]
+        code = next((end.result() for end in as_completed(ends) if end.result()), 0)
+        for process in ranks:
+            process.kill()
+    return 128 - code if code < 0 else code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

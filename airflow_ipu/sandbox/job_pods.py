@@ -1,0 +1,65 @@
+"""The pods that the stand-in controller makes for one attempt of one instance."""
+
+from __future__ import annotations
+
+import copy
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.sandbox.readings import Readings
+
+SLEEP = ["sleep", "31536000"]
+
+
+def owned(job: Json, name: str, metadata: Json | None = None) -> Json:
+    owner = {"apiVersion": "graphcore.ai/v1alpha1", "kind": "IPUJob", "controller": True}
+    owner |= {"name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+    return (metadata or {}) | {"name": name, "namespace": job["metadata"]["namespace"], "ownerReferences": [owner]}
+
+
+def _pod(job: Json, name: str, node: str | None) -> Json:
+    template = copy.deepcopy(job["spec"]["workers"].get("template", {}))
+    spec = {"hostNetwork": True, "restartPolicy": "Never", "containers": [{}]} | template.get("spec", {})
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": owned(job, name, template.get("metadata")),
+        "spec": spec | ({"nodeName": node} if node else {}),
+    }
+
+
+def workers(job: Json, instance: int, suffix: str, readings: Readings, node: str | None) -> list[Json]:
+    spec = job["spec"]
+    count = max(int(spec.get("workersPerJobInstance", 1)), spec["workers"].get("replicas", 1))
+    pods = [
+        _pod(job, f"{job['metadata']['name']}-worker-{instance * count + index}{suffix}", node)
+        for index in range(count)
+    ]
+    for pod in pods:
+        containers = pod["spec"]["containers"]
+        if "launcher" in spec:
+            containers[0] |= {"command": SLEEP, "args": []}
+        if readings.injects_sidecar:
+            containers.insert(0, {"name": "mesh", "image": containers[0]["image"], "command": SLEEP})
+    return pods
+
+
+def launcher(
+    job: Json, instance: int, suffix: str, readings: Readings, node: str | None, hosts: list[Json]
+) -> tuple[Json, Json]:
+    """The launcher pod, and the ConfigMap that lists its workers."""
+    name = f"{job['metadata']['name']}-launcher{f'-{instance}' if instance else ''}{suffix}"
+    pod, asked = _pod(job, name, node), job["spec"]["launcher"]
+    env = [*asked.get("env", ()), {"name": "OMPI_MCA_orte_default_hostfile", "value": "/etc/mpi/hostfile"}]
+    container = {
+        "name": "launcher",
+        "image": pod["spec"]["containers"][0]["image"],
+        "command": asked["command"],
+        "env": env,
+    }
+    # The CRD gives a launcher no volumes, so it gets none of the workers'.
+    pod["spec"]["containers"] = [container | {"volumeMounts": [{"name": "mpi", "mountPath": "/etc/mpi"}]}]
+    pod["spec"] |= {"volumes": [{"name": "mpi", "configMap": {"name": name}}], "initContainers": []}
+    if not readings.labels_launcher:
+        pod["metadata"].pop("labels", None)
+    hostfile = "".join(f"{host['metadata']['name']} slots=1\n" for host in hosts)
+    return pod, {"metadata": owned(job, name), "data": {"hostfile": hostfile}}

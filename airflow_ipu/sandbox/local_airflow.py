@@ -1,0 +1,215 @@
+"""A real Airflow in a folder of its own, on loopback: for the demo, for tests and for benchmarks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+import psutil
+from cryptography.fernet import Fernet
+
+from airflow_ipu.sandbox.binaries import SandboxError
+from airflow_ipu.sandbox.control_plane import free_port
+from airflow_ipu.sandbox.handle import wait_for
+
+COMPONENTS = {
+    "api-server": [],
+    "dag-processor": [],
+    # Their log servers would listen on every interface, and local files serve as well.
+    "scheduler": ["--skip-serve-logs"],
+    "triggerer": ["--skip-serve-logs"],
+}
+
+
+class LocalAirflow:
+    def __init__(self, home: Path, dags: Path, env: Mapping[str, str] | None = None) -> None:
+        self.home, self.password = home, secrets.token_urlsafe(12)
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        settings = {
+            "CORE__DAGS_FOLDER": dags,
+            "CORE__LOAD_EXAMPLES": False,
+            "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
+            "CORE__PARALLELISM": 4,
+            "CORE__FERNET_KEY": Fernet.generate_key().decode(),
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
+            "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": home / "passwords.json",
+            "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "API__HOST": "127.0.0.1",
+            "API__PORT": port,
+            "API__WORKERS": 1,
+            "API__BASE_URL": self.url,
+            "API__SECRET_KEY": secrets.token_hex(32),
+            "API_AUTH__JWT_SECRET": secrets.token_hex(64),
+            "DAG_PROCESSOR__PARSING_PROCESSES": 1,
+            "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 300,
+            "IPU__UI_CONNECTIONS": "kubernetes_default",
+        }
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "KUBE"))}
+        self.env = inherited | {f"AIRFLOW__{name}": str(value) for name, value in settings.items()}
+        self.env |= {
+            "AIRFLOW_HOME": str(home),
+            "KUBECONFIG": str(home / "no-kubeconfig"),
+            "NO_PROXY": "*",
+            "no_proxy": "*",
+            **(env or {}),
+        }
+        self._http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, headers={"Connection": "close"})
+
+    def __enter__(self) -> Self:
+        self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        users = (user.partition(":")[0] for user in self.env["AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS"].split(","))
+        (self.home / "passwords.json").write_text(json.dumps(dict.fromkeys(users, self.password)))
+        try:
+            self.run("airflow", "db", "migrate")
+            for component in COMPONENTS:
+                self.start(component)
+            wait_for(self._is_healthy, f"Airflow to start; its logs are in {self.home}", 240, every=0.5)
+            self._http.headers["Authorization"] = f"Bearer {self.token('admin')}"
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.processes):
+            self.kill(name)
+        self._http.close()
+
+    def run(self, module: str, *arguments: str) -> str:
+        """Runs the command `airflow` or `airflow_ipu` in this Airflow."""
+        done = subprocess.run([sys.executable, "-m", module, *arguments], env=self.env, capture_output=True, text=True)
+        if done.returncode:
+            raise SandboxError(f"{module} {' '.join(arguments)} failed: {(done.stdout + done.stderr)[-3000:]}")
+        return done.stdout
+
+    def start(self, component: str, name: str | None = None) -> None:
+        with (self.home / f"{name or component}.log").open("ab") as log:
+            command = [sys.executable, "-m", "airflow", component, *COMPONENTS[component]]
+            self.processes[name or component] = subprocess.Popen(
+                command,
+                env=self.env,
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def family(self, name: str) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.processes[name].pid)
+            return [parent, *parent.children(recursive=True)]
+        return []
+
+    def signal(self, name: str, number: int) -> None:
+        for process in self.family(name):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill(self, name: str) -> None:
+        # Stopped first, so that none can start a child that we would miss.
+        self.signal(name, signal.SIGSTOP)
+        self.signal(name, signal.SIGKILL)
+        self.processes.pop(name).wait()
+
+    def _is_healthy(self) -> bool:
+        if dead := [name for name, process in self.processes.items() if process.poll() is not None]:
+            raise SandboxError(f"Airflow's {dead[0]} stopped: {(self.home / f'{dead[0]}.log').read_text()[-3000:]}")
+        try:
+            health = self._http.get("/api/v2/monitor/health").json()
+        except httpx.TransportError:
+            return False
+        return all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
+
+    def token(self, user: str) -> str:
+        return self._http.post("/auth/token", json={"username": user, "password": self.password}).json()["access_token"]
+
+    def api(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
+        """Airflow's REST API. None for a 404."""
+        response = self._http.request(method, f"/api/v2{path}", json=body, params=params)
+        if response.is_error and response.status_code != 404:
+            raise SandboxError(f"{method} {path} got {response.status_code}: {response.text[:500]}")
+        return response.json() if response.is_success and response.content else None
+
+    def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> DagRun:
+        def parsed() -> bool:
+            for error in self.api("GET", "/importErrors")["import_errors"]:
+                raise SandboxError(f"{error['filename']} does not load: {error['stack_trace']}")
+            return bool(self.api("GET", f"/dags/{dag_id}"))
+
+        wait_for(parsed, f"the DAG {dag_id} to be parsed", 180, every=0.5)
+        run = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": dict(conf or {})})
+        return DagRun(self, dag_id, run["dag_run_id"])
+
+
+class DagRun:
+    def __init__(self, airflow: LocalAirflow, dag_id: str, run_id: str) -> None:
+        self.airflow, self.dag_id, self.run_id = airflow, dag_id, run_id
+        self.path = f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"
+
+    def state(self) -> str:
+        return self.airflow.api("GET", self.path)["state"]
+
+    def wait(self, seconds: float = 300) -> str:
+        """The run's final state."""
+        return wait_for(
+            lambda: ((state := self.state()) in ("success", "failed") and state) or None,
+            f"{self.dag_id} to end",
+            seconds,
+            every=1,
+        )
+
+    def tasks(self) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = []
+        while page := self.airflow.api(
+            "GET", f"{self.path}/taskInstances", limit=100, offset=len(found), order_by="id"
+        )["task_instances"]:
+            found += page
+        return found
+
+    def task(self, task_id: str, map_index: int = -1) -> dict[str, Any]:
+        return (
+            self.airflow.api(
+                "GET", f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")
+            )
+            or {}
+        )
+
+    def xcom(self, task_id: str, key: str = "return_value", map_index: int = -1) -> Any:
+        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
+        return (self.airflow.api("GET", path, map_index=map_index, stringify=False) or {}).get("value")
+
+    def log(self, task_id: str, map_index: int = -1, only_ours: bool = False) -> list[str]:
+        """The lines of every try, the worker's and the trigger's, in order of time."""
+        folder = self.airflow.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}" / f"task_id={task_id}"
+        files = (folder / f"map_index={map_index}" if map_index >= 0 else folder).glob("attempt=*")
+        records = [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
+        return [
+            str(record["event"])
+            + "".join(f"\n{error['exc_type']}: {error['exc_value']}" for error in record.get("error_detail", ()))
+            for record in sorted(records, key=lambda record: record.get("timestamp", ""))
+            if not only_ours or "airflow_ipu" in record.get("logger", "")
+        ]
+
+    def mark(self, task_id: str, state: str, map_index: int = -1) -> None:
+        self.airflow.api(
+            "PATCH",
+            f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else ""),
+            {"new_state": state},
+        )
+
+    def clear(self, task_id: str, map_index: int = -1) -> None:
+        chosen = [[task_id, map_index]] if map_index >= 0 else [task_id]
+        body = {"dag_run_id": self.run_id, "task_ids": chosen, "dry_run": False, "only_failed": False}
+        self.airflow.api("POST", f"/dags/{self.dag_id}/clearTaskInstances", body)

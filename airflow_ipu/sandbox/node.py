@@ -1,0 +1,231 @@
+"""The stand-in nodes. They run pods' commands as processes of this machine, and report as a kubelet does."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import aiohttp
+
+from airflow_ipu.kube.client import Json, Strategic
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.sandbox.container import Container
+from airflow_ipu.sandbox.pod_setup import IMAGE, IMAGE_FOLDER, ConfigError, PodSetup, install_image
+from airflow_ipu.sandbox.world import Signal, World, has_ended, key_of, path_of, timestamp
+
+NODES = 8
+DEVICES = ("nvidia.com/gpu", "amd.com/gpu", "google.com/tpu", "c600.graphcore.ai/ipu")
+DEVICES_PER_NODE = 4
+IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?")
+
+
+class Nodes:
+    def __init__(self, world: World, home: Path, network: str, exec_socket: Path, images: Sequence[str]) -> None:
+        self.world, self.home, self.images = world, home, {IMAGE, f"{IMAGE}:latest", *images}
+        self.addresses = {f"sandbox-{index}": f"{network}.{index + 1}" for index in range(NODES)}
+        self.pods: dict[str, RunningPod] = {}
+        self.env = {
+            "PATH": f"{home}/bin{os.pathsep}{os.defpath}",
+            "PYTHONPATH": str(IMAGE_FOLDER),
+            "IPU_SANDBOX_EXEC": str(exec_socket),
+        }
+        install_image(home / "bin")
+        world.listen(world.pods, self._on_pod)
+
+    async def register(self) -> None:
+        for name, address in self.addresses.items():
+            devices = dict.fromkeys(DEVICES, str(DEVICES_PER_NODE))
+            status = {
+                "addresses": [{"type": "InternalIP", "address": address}],
+                "capacity": devices,
+                "allocatable": devices,
+            }
+            status |= {
+                "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+                "conditions": [{"type": "Ready", "status": "True"}],
+            }
+            node = {
+                "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}},
+                "status": status,
+            }
+            await self.world.client.request("POST", "/api/v1/nodes", body=node)
+
+    def find(self, namespace: str, name: str) -> RunningPod | None:
+        return next((pod for pod in reversed(self.pods.values()) if key_of(pod.raw) == f"{namespace}/{name}"), None)
+
+    def _on_pod(self, raw: Json, exists: bool) -> None:
+        uid = raw["metadata"]["uid"]
+        if exists and uid not in self.pods and raw["spec"].get("nodeName") in self.addresses and not has_ended(raw):
+            self.pods[uid] = RunningPod(self, raw)
+        if pod := self.pods.get(uid) if exists else self.pods.pop(uid, None):
+            pod.raw, pod.exists = raw, exists
+            pod.changed.fire()
+
+
+class RunningPod:
+    def __init__(self, nodes: Nodes, raw: Json) -> None:
+        self.raw, self.exists, self.changed = raw, True, Signal()
+        self.address = nodes.addresses[raw["spec"]["nodeName"]]
+        self.inits = [Container(spec) for spec in raw["spec"].get("initContainers", ())]
+        self.containers = [Container(spec) for spec in raw["spec"]["containers"]]
+        # Its node has been cut off: nothing more is heard of it.
+        self.lost = False
+        self._world, self._images, self._began = nodes.world, nodes.images, timestamp()
+        env = nodes.env | {"IPU_SANDBOX_ADDRESS": self.address, "IPU_SANDBOX_NAMESPACE": raw["metadata"]["namespace"]}
+        self._setup = PodSetup(nodes.world.client, raw, nodes.home, env)
+        self._writing = asyncio.Lock()
+        nodes.world.spawn(self._live())
+
+    @property
+    def ready(self) -> bool:
+        return all(container.ready for container in self.containers) and not self.lost and not self._deleting
+
+    @property
+    def _deleting(self) -> bool:
+        return not self.exists or bool(self.raw["metadata"].get("deletionTimestamp"))
+
+    def kill(self) -> None:
+        for container in (*self.inits, *self.containers):
+            container.kill()
+
+    async def _live(self) -> None:
+        work = self._world.spawn(self._run())
+        try:
+            await self.changed.until(lambda: self._deleting and not (self.lost and self.exists))
+            for container in (*self.inits, *self.containers):
+                if "running" in container.state:
+                    await self._announce(container, "Killing")
+                    self._world.record("container_stopped", self.raw, container=container.spec["name"])
+                    container.terminate()
+            await asyncio.wait(
+                [work], timeout=self.raw["metadata"].get("deletionGracePeriodSeconds", 0) if self.exists else 0
+            )
+            self.kill()
+            await asyncio.wait([work], timeout=10)
+            await self._world.delete(self.raw, "pods", grace=0)
+        finally:
+            self.kill()
+            work.cancel()
+            shutil.rmtree(self._setup.folder, ignore_errors=True)
+
+    async def _run(self) -> None:
+        for container in self.inits:
+            await self._run_container(container)
+            if container.state.get("terminated", {}).get("exitCode") != 0:
+                return
+        await asyncio.gather(*map(self._run_container, self.containers))
+
+    async def _run_container(self, container: Container) -> None:
+        asked_at = time.monotonic()
+        while not self._deleting and "waiting" in container.state:
+            before = container.state
+            if problem := self._image_problem(container.spec["image"], time.monotonic() - asked_at):
+                container.state = {"waiting": problem}
+            else:
+                try:
+                    await container.start(await self._setup.launch(container.spec))
+                    break
+                except ConfigError as error:
+                    container.state = {"waiting": {"reason": "CreateContainerConfigError", "message": str(error)}}
+            if container.state != before:
+                await self._report()
+            await asyncio.sleep(0.5)
+        if "running" in container.state:
+            self._world.record(
+                "container_started", self.raw, container=container.spec["name"], node=self.raw["spec"]["nodeName"]
+            )
+            if self._deleting:
+                container.kill()
+            container.ready = "readinessProbe" not in container.spec
+            await asyncio.gather(self._report(), self._announce(container, "Started"))
+            probing = self._world.spawn(self._probe(container))
+            await container.wait()
+            probing.cancel()
+            code = container.state["terminated"]["exitCode"]
+            self._world.record(
+                "container_ended",
+                self.raw,
+                container=container.spec["name"],
+                exit_code=code,
+                stopped=self._deleting or self.lost,
+            )
+        await self._report()
+
+    def _image_problem(self, image: str, waited: float) -> Json | None:
+        if not IMAGE_NAME.fullmatch(image):
+            return {
+                "reason": "InvalidImageName",
+                "message": f'couldn\'t parse image name "{image}": invalid reference format',
+            }
+        if image not in self._images:
+            message = f"the sandbox runs commands directly on this machine, so it runs only {IMAGE} "
+            message += f"and images allowed with --allow-image, not {image}"
+            return {"reason": "ErrImageNeverPull", "message": message}
+        if waited < self._world.readings(self.raw["metadata"]["namespace"]).pull_seconds:
+            return {"reason": "ImagePullBackOff", "message": f'Back-off pulling image "{image}"'}
+        return None
+
+    async def _probe(self, container: Container) -> None:
+        while probe := container.spec.get("readinessProbe"):
+            if container.ready != (ready := await self._answers(container, probe)):
+                container.ready = ready
+                await self._report()
+            await asyncio.sleep(probe.get("periodSeconds", 10) if ready else 0.2)
+
+    async def _answers(self, container: Container, probe: Json) -> bool:
+        if "exec" in probe:
+            return await (await container.spawn(probe["exec"]["command"], asyncio.subprocess.DEVNULL)).wait() == 0
+        target = probe.get("httpGet") or probe.get("tcpSocket") or probe["grpc"]
+        port = next(
+            (each["containerPort"] for each in container.spec.get("ports", ()) if each.get("name") == target["port"]),
+            target["port"],
+        )
+        with contextlib.suppress(OSError, aiohttp.ClientError):
+            async with asyncio.timeout(probe.get("timeoutSeconds", 1)):
+                if "httpGet" not in probe:
+                    (await asyncio.open_connection(self.address, port))[1].close()
+                    return True
+                url = f"http://{self.address}:{port}{target.get('path', '/')}"
+                async with self._world.client.session.get(url, allow_redirects=False) as response:
+                    return response.status < 400
+        return False
+
+    def _phase(self) -> str:
+        codes = [container.state.get("terminated", {}).get("exitCode") for container in (*self.inits, *self.containers)]
+        if any(codes[: len(self.inits)]) or None not in codes:
+            return "Failed" if any(codes) else "Succeeded"
+        return "Pending" if any("waiting" in container.state for container in self.containers) else "Running"
+
+    async def _report(self) -> None:
+        async with self._writing:
+            if self.lost:
+                return
+            ready = {"type": "Ready", "status": str(self.ready)}
+            status = {"phase": self._phase(), "startTime": self._began, "hostIP": self.address, "podIP": self.address}
+            facts: Json = status | {
+                "containerStatuses": [each.status for each in self.containers],
+                "conditions": [ready],
+            }
+            facts["initContainerStatuses"] = [each.status for each in self.inits]
+            # A strategic merge, so that a DisruptionTarget condition that we have not yet seen is kept.
+            with contextlib.suppress(ApiError):
+                body = {"metadata": {"uid": self.raw["metadata"]["uid"]}, "status": facts}
+                await self._world.client.request("PATCH", f"{path_of(self.raw, 'pods')}/status", body=Strategic(body))
+
+    async def _announce(self, container: Container, reason: str) -> None:
+        metadata = self.raw["metadata"]
+        about = {name: metadata[name] for name in ("name", "namespace", "uid")}
+        event = {
+            "metadata": {"name": f"{metadata['name']}.{time.time_ns():x}", "namespace": metadata["namespace"]},
+            "involvedObject": about | {"kind": "Pod", "fieldPath": f"spec.containers{{{container.spec['name']}}}"},
+            "reason": reason,
+            "lastTimestamp": timestamp(),
+        }
+        with contextlib.suppress(ApiError):
+            await self._world.create("events", event)

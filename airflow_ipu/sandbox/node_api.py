@@ -1,0 +1,79 @@
+"""What the stand-in nodes serve: `pods/log` for the API server, and `kubeexec` for launchers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import time
+from datetime import datetime
+
+from aiohttp import web
+
+from airflow_ipu.sandbox.node import Nodes
+from airflow_ipu.sandbox.world import Signal
+
+BATCH_LINES = 500
+
+
+class LogServer:
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        # By namespace: cut each stream after this many bytes, or go silent after them.
+        self.cut_after: dict[str, int] = {}
+        self.silent_after: dict[str, int] = {}
+        self.app = web.Application()
+        self.app.add_routes([web.get("/containerLogs/{namespace}/{pod}/{container}", self._logs)])
+
+    async def _logs(self, request: web.Request) -> web.StreamResponse:
+        namespace, name, query = request.match_info["namespace"], request.match_info["container"], request.query
+        pod = self._nodes.find(namespace, request.match_info["pod"])
+        container = pod and next((each for each in (*pod.inits, *pod.containers) if each.spec["name"] == name), None)
+        if not (pod and container):
+            raise web.HTTPNotFound(text=f'pod "{request.match_info["pod"]}" does not exist')
+        if pod.lost:
+            raise web.HTTPBadGateway(text="no route to the node")
+        if "waiting" in container.state:
+            raise web.HTTPBadRequest(text=f'container "{name}" is waiting to start')
+        since = datetime.fromisoformat(query["sinceTime"]).timestamp() if "sinceTime" in query else 0
+        since = time.time() - int(query["sinceSeconds"]) if "sinceSeconds" in query else since
+        start = max(len(container.lines) - int(query.get("tailLines", len(container.lines))), 0)
+        response, sent = web.StreamResponse(), 0
+        await response.prepare(request)
+        while True:
+            lines = container.lines[start : start + BATCH_LINES]
+            start += len(lines)
+            stamped = query.get("timestamps") == "true"
+            data = b"".join((_stamp(at) if stamped else b"") + line for at, line in lines if at >= int(since) * 10**9)
+            limit = self.cut_after.get(namespace) or self.silent_after.get(namespace) if query.get("follow") else None
+            await response.write(data if limit is None else data[: limit - sent])
+            sent += len(data)
+            if limit is not None and sent >= limit:
+                return response if namespace in self.cut_after else await Signal().until(lambda: None)
+            if not lines:
+                if query.get("follow") != "true" or "terminated" in container.state:
+                    return response
+                await container.wrote.until(lambda: len(container.lines) > start or "terminated" in container.state)  # noqa: B023
+
+
+def _stamp(nanoseconds: int) -> bytes:
+    seconds, fraction = divmod(nanoseconds, 10**9)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:09d}Z ".encode()
+
+
+async def serve_exec(nodes: Nodes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        request = json.loads(await reader.readline())
+        pod = nodes.find(request["namespace"], request["pod"])
+        if pod is None or "running" not in pod.containers[-1].state:
+            return
+        process = await pod.containers[-1].spawn(request["argv"], asyncio.subprocess.PIPE)
+        assert process.stdout
+        held = b""
+        while chunk := await process.stdout.read(65536):
+            *lines, held = (held + chunk).split(b"\n")
+            writer.write(b"".join(b">" + line + b"\n" for line in lines))
+            await writer.drain()
+        code = await process.wait()
+        writer.write((b">" + held + b"\n" if held else b"") + b"exit %d\n" % (128 - code if code < 0 else code))
+        await writer.drain()

@@ -1,0 +1,146 @@
+"""A container's variables, command and volumes, as a kubelet would prepare them.
+
+Without root there are no mounts. A volume is a folder, and its mount path is rewritten in commands and variables.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_ipu.kube.client import Client, Json
+from airflow_ipu.sandbox import image
+
+IMAGE = "sandbox.invalid/python"
+IMAGE_FOLDER = Path(image.__file__).parent
+
+
+class ConfigError(Exception):
+    """What a kubelet reports as CreateContainerConfigError."""
+
+
+@dataclass
+class Launch:
+    argv: list[str]
+    env: dict[str, str]
+    folder: Path
+    termination_log: Path
+
+
+def install_image(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    programs = {
+        "python": [],
+        "python3": [],
+        "poprun": [f"{IMAGE_FOLDER}/poprun.py"],
+        "kubeexec": [f"{IMAGE_FOLDER}/kubeexec.py"],
+    }
+    for name, script in programs.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, *script])} "$@"\n')
+        (folder / name).chmod(0o755)
+
+
+def expand(text: str, env: dict[str, str]) -> str:
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda found: "$" if found[1] is None else env.get(found[1], found[0]), text)
+
+
+class PodSetup:
+    def __init__(self, client: Client, pod: Json, home: Path, node_env: dict[str, str]) -> None:
+        self._client, self._pod, self._home, self._node_env = client, pod, home, node_env
+        self.folder = home / "pods" / pod["metadata"]["uid"]
+
+    async def launch(self, container: Json) -> Launch:
+        folder = self.folder / "containers" / container["name"]
+        folder.mkdir(parents=True, exist_ok=True)
+        termination_log = self.folder / f"{container['name']}.termination-log"
+        termination_log.write_bytes(b"")
+        places = {container.get("terminationMessagePath", "/dev/termination-log"): termination_log}
+        for mount in container.get("volumeMounts", ()):
+            volume = await self._volume(
+                next(each for each in self._pod["spec"]["volumes"] if each["name"] == mount["name"])
+            )
+            place = places[mount["mountPath"].rstrip("/")] = volume / mount.get("subPath", "")
+            if not place.exists():
+                place.mkdir(parents=True, exist_ok=True)
+        # /dev/shm is the host's own, as it is with hostIPC.
+        places.pop("/dev/shm", None)
+        pattern = re.compile(
+            rf"(?<![\w./-])({'|'.join(map(re.escape, sorted(places, key=len, reverse=True)))})(?![\w.-])"
+        )
+
+        def local(text: str) -> str:
+            return pattern.sub(lambda found: str(places[found[1]]), text)
+
+        env = await self._env(container)
+        argv = [
+            local(expand(word, env)) for word in (*container.get("command", ["python"]), *container.get("args", ()))
+        ]
+        base = {"HOME": str(folder), "HOSTNAME": self._pod["metadata"]["name"], "LANG": "C.UTF-8", **self._node_env}
+        working = Path(local(container.get("workingDir", "")))
+        inside = working.is_relative_to(self._home)
+        return Launch(
+            argv,
+            base | {name: local(value) for name, value in env.items()},
+            working if inside else folder,
+            termination_log,
+        )
+
+    async def _data(self, kind: str, name: str, optional: bool = False) -> dict[str, bytes]:
+        found = await self._client.find(
+            "GET", f"/api/v1/namespaces/{self._pod['metadata']['namespace']}/{kind.lower()}s/{name}"
+        )
+        if found is None and not optional:
+            raise ConfigError(f'{kind.lower()} "{name}" not found')
+        data = (found or {}).get("data", {})
+        return {key: base64.b64decode(value) if kind == "secret" else value.encode() for key, value in data.items()}
+
+    async def _env(self, container: Json) -> dict[str, str]:
+        env: dict[str, str] = {}
+        for source in container.get("envFrom", ()):
+            kind = "secret" if "secretRef" in source else "configMap"
+            data = await self._data(kind, source[f"{kind}Ref"]["name"], source[f"{kind}Ref"].get("optional", False))
+            env |= {source.get("prefix", "") + key: value.decode() for key, value in data.items()}
+        for variable in container.get("env", ()):
+            source = variable.get("valueFrom", {})
+            kind = next((kind for kind in ("secret", "configMap") if f"{kind}KeyRef" in source), "")
+            if kind:
+                ref = source[f"{kind}KeyRef"]
+                data = await self._data(kind, ref["name"], ref.get("optional", False))
+                if ref["key"] in data:
+                    env[variable["name"]] = data[ref["key"]].decode()
+                elif not ref.get("optional"):
+                    raise ConfigError(f"couldn't find key {ref['key']} in {kind} {ref['name']}")
+            elif "fieldRef" in source:
+                env[variable["name"]] = self._field(source["fieldRef"]["fieldPath"])
+            else:
+                env[variable["name"]] = expand(variable.get("value", ""), env)
+        return env
+
+    def _field(self, path: str) -> str:
+        if path.startswith("status."):
+            return self._node_env["IPU_SANDBOX_ADDRESS"]
+        part, name, key = re.findall(r"(\w+)\.(\w+)(?:\['(.*)'\])?", path)[0]
+        value = self._pod[part].get(name, {} if key else "")
+        return value.get(key, "") if key else value
+
+    async def _volume(self, volume: Json) -> Path:
+        if claim := volume.get("persistentVolumeClaim"):
+            # Every claim exists, and is shared by every node.
+            return self._home / "claims" / self._pod["metadata"]["namespace"] / Path(claim["claimName"]).name
+        folder = self.folder / "volumes" / volume["name"]
+        folder.mkdir(parents=True, exist_ok=True)
+        if kind := next((kind for kind in ("secret", "configMap") if kind in volume), None):
+            source = volume[kind]
+            data = await self._data(kind, source.get("secretName") or source["name"], source.get("optional", False))
+            for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+                (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+                (folder / item["path"]).write_bytes(data.get(item["key"], b""))
+        elif "emptyDir" not in volume:
+            raise ConfigError(
+                f"volume {volume['name']}: the sandbox has only emptyDir, secret, configMap and claim volumes"
+            )
+        return folder

@@ -1,0 +1,203 @@
+"""Sensors. Each works blocking, deferred or in reschedule mode."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator, PokeReturnValue
+
+from airflow_ipu import compat, settings
+from airflow_ipu.core.options import Count, Options, Timeouts, plain_data, validated
+from airflow_ipu.core.workload import check_ipus
+from airflow_ipu.exceptions import IPUError
+from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
+from airflow_ipu.operators.templating import is_known
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.records import Outcome, Watch
+    from airflow_ipu.runtime.cluster import Clusters
+
+
+class _Sensor(IPUBaseOperator, BaseSensorOperator):
+    ui_color = "#ffeee9"
+
+    def execute(self, context: Any) -> Any:
+        if self.reschedule and not self.deferrable:
+            return super().execute(context)
+        return self._sense(context, None, {}, min(time.time() + self.timeout, self._deadline() or float("inf")))
+
+    def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
+        return self._sense(context, outcome_in(event), found, time.time())
+
+    def poke(self, context: Any) -> PokeReturnValue:
+        try:
+            return PokeReturnValue(True, self._sense(context, None, {}, time.time(), poking=True))
+        except compat.AirflowSensorTimeout:
+            return PokeReturnValue(False)
+
+    def _sense(
+        self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float, poking: bool = False
+    ) -> Any:
+        """`found` is what the sensor has learnt so far; it travels through a deferral."""
+        from airflow_ipu.core.records import Outcome
+
+        async def drive(clusters: Clusters) -> Watch | Outcome:
+            async def step(outcome: Outcome | None) -> Watch | Outcome:
+                return await self._step(clusters, context, outcome, found, deadline)
+
+            return await self._drive(clusters, step, outcome, context)
+
+        try:
+            next_step = self._run(drive)
+            if isinstance(next_step, Outcome) and next_step.failure and next_step.failure.code == "deadline":
+                raise compat.AirflowSensorTimeout(next_step.failure.message)
+            return self._report(context, self._ended(next_step, found=found), found)
+        except (IPUError, compat.AirflowSensorTimeout) as error:
+            not_yet = poking and isinstance(error, compat.AirflowSensorTimeout)
+            if (self.soft_fail or self.never_fail) and not not_yet and not isinstance(error, Interrupted):
+                raise compat.AirflowSkipException(str(error)) from None
+            raise
+
+    async def _step(
+        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+    ) -> Watch | Outcome:
+        raise NotImplementedError
+
+    def _report(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
+        return self._publish(context, found) or None
+
+
+class _JobSensor(_Sensor):
+    template_fields: Sequence[str] = ("job", *IPUBaseOperator.template_fields)
+
+    def __init__(self, *, job: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+
+
+class IPUPartitionSensor(_JobSensor):
+    """Waits until a job has, or has had, its partition."""
+
+    async def _step(
+        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+    ) -> Watch | Outcome:
+        from airflow_ipu.core.records import Outcome, Watch
+        from airflow_ipu.runtime.existing import locate
+
+        if outcome:
+            found["uid"] = outcome.uid
+            return outcome
+        given = await self._job_ref(clusters, self.job)
+        if isinstance(self.job, dict) and self.job.get("ipu_seconds"):
+            found.update(whereabouts(given))
+            return Outcome(goal="partition")
+        job, _ = await locate(await clusters.get(given.conn_id), given)
+        found.update(whereabouts(job))
+        return Watch(job=job, goal="partition", since=time.time(), deadline=deadline, timeouts=Timeouts.none())
+
+
+class IPUJobSensor(_JobSensor):
+    """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`."""
+
+    def __init__(
+        self, *, timeouts: Timeouts | dict[str, Any] | None = None, get_logs: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.timeouts = plain_data(timeouts)
+        self.get_logs = get_logs
+        self._timeouts()
+
+    def _timeouts(self) -> Timeouts:
+        with spec_errors(self.task_id):
+            return validated(Timeouts, self.timeouts or {})
+
+    async def _step(
+        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+    ) -> Watch | Outcome:
+        from airflow_ipu.core.records import Outcome, Watch
+        from airflow_ipu.runtime import existing
+
+        owner = self._owner(context)
+        memory = compat.TaskMemory(context, owner.task_key)
+        job = await self._job_ref(clusters, found or self.job)
+        cluster = await clusters.get(job.conn_id)
+        if outcome is None:
+            job, view = await existing.locate(cluster, job)
+            found.update(whereabouts(job))
+            saved = Outcome.model_validate_json(text) if (text := memory.load()) else None
+            if saved and job.uid in (None, saved.uid) and (view is None or view.deleting_since):
+                outcome = saved  # An earlier try deleted the job, and died before it could report.
+            elif view is None and isinstance(self.job, dict) and self.job.get("ipu_seconds"):
+                return Outcome(goal="finished", uid=job.uid)  # Its own task has seen it through.
+            else:
+                # In reschedule mode every look starts afresh, and would show the log again.
+                logs: Any = "scan" if not self.get_logs else "last" if self.reschedule else "show"
+                return Watch(
+                    job=job, goal="finished", since=time.time(), deadline=deadline, timeouts=self._timeouts(), logs=logs
+                )
+        if outcome.goal == "gone":
+            if outcome.failure:
+                self.log.warning("%s", outcome.failure.message)
+            return Outcome.model_validate_json(memory.load() or "")
+        if outcome.failure and outcome.failure.code in ("deadline", "cluster"):
+            return outcome
+        found["uid"] = job.uid = outcome.uid
+        memory.save(outcome.model_dump_json())
+        return await existing.collect(cluster, job, outcome.failure, owner.installation) or outcome
+
+    def _report(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
+        facts = (self.job if isinstance(self.job, dict) else {}) | found
+        if outcome.results:
+            results = [None if text is None else json.loads(text) for text in outcome.results]
+            as_list = len(results) > 1 or isinstance(facts.get("result"), list)
+            facts |= {
+                "restarts": outcome.restarts,
+                "ipu_seconds": outcome.ipu_seconds,
+                "result": results if as_list else results[0],
+            }
+        return self._publish(context, facts)
+
+
+class _Wanted(Options):
+    ipus: Count = 1
+    partitions: Count = 1
+
+
+class IPUCapacitySensor(_Sensor):
+    """Waits until `partitions` partitions of `ipus` IPUs are free. It reserves nothing."""
+
+    template_fields: Sequence[str] = ("ipus", "partitions", *IPUBaseOperator.template_fields)
+
+    def __init__(self, *, ipus: int | str, partitions: int | str = 1, poke_interval: Any = 15, **kwargs: Any) -> None:
+        super().__init__(poke_interval=poke_interval, **kwargs)
+        self.ipus = ipus
+        self.partitions = partitions
+        self._wanted(parsing=True)
+
+    def _wanted(self, parsing: bool = False) -> _Wanted:
+        given = {"ipus": self.ipus, "partitions": self.partitions}
+        with spec_errors(self.task_id):
+            wanted = validated(
+                _Wanted, {name: value for name, value in given.items() if not parsing or is_known(value)}
+            )
+            check_ipus(wanted.ipus, settings.max_ipus())
+        return wanted
+
+    async def _step(
+        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+    ) -> Watch | Outcome:
+        from airflow_ipu.core.records import JobRef, Watch
+
+        wanted = self._wanted()
+        return outcome or Watch(
+            job=JobRef(conn_id=self._conn_id, namespace=""),
+            goal="capacity",
+            since=time.time(),
+            deadline=deadline,
+            ipus=wanted.ipus,
+            instances=wanted.partitions,
+            interval=max(self.poke_interval, 0.5),
+        )

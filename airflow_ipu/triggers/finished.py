@@ -1,0 +1,75 @@
+"""An asset watcher: one event for each IPUJob that finishes."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.triggers.base import BaseEventTrigger, TriggerEvent
+
+from airflow_ipu import compat, settings
+from airflow_ipu.core.naming import digest
+
+if TYPE_CHECKING:
+    from airflow_ipu.core.records import Outcome
+
+
+class IPUJobFinishedTrigger(BaseEventTrigger):
+    """Fires once for each IPUJob that matches `label_selector` and finishes after the watcher first started."""
+
+    def __init__(
+        self,
+        label_selector: str,
+        kubernetes_conn_id: str = settings.DEFAULT_CONNECTION,
+        namespace: str | None = None,
+        include_failed: bool = True,
+    ) -> None:
+        super().__init__()
+        self.label_selector, self.kubernetes_conn_id = label_selector, kubernetes_conn_id
+        self.namespace, self.include_failed = namespace, include_failed
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = ("label_selector", "kubernetes_conn_id", "namespace", "include_failed")
+        return "airflow_ipu.triggers.IPUJobFinishedTrigger", {name: getattr(self, name) for name in names}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        from airflow_ipu.hooks import off_loop, shared_clusters
+        from airflow_ipu.runtime.finishes import Finishes
+
+        key = f"airflow_ipu_watcher_{digest(self.serialize()[1])}"
+        saved = await off_loop(compat.get_variable, key)
+        memory: dict[str, Any] = json.loads(saved) if saved else {"format": 1, "since": time.time(), "reported": []}
+
+        async def remember() -> None:
+            await off_loop(
+                compat.set_variable, key, json.dumps(memory), "The IPUJobs that an asset watcher has reported."
+            )
+
+        await remember()
+        async with shared_clusters() as clusters:
+            cluster = await clusters.get(self.kubernetes_conn_id)
+            namespace = await cluster.namespace(self.namespace)
+            finishes = Finishes(
+                cluster,
+                self.kubernetes_conn_id,
+                namespace,
+                self.label_selector,
+                memory["since"],
+                set(memory["reported"]),
+            )
+            async for job, outcome in finishes.each():
+                if self.include_failed or not outcome.failure:
+                    yield TriggerEvent({"name": job.name, "namespace": namespace, "uid": job.uid, **_facts(outcome)})
+                memory["reported"] = sorted(finishes.reported)
+                await remember()
+
+
+def _facts(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "succeeded": outcome.failure is None,
+        "message": outcome.failure.message if outcome.failure else "",
+        "restarts": outcome.restarts,
+        "ipu_seconds": outcome.ipu_seconds,
+    }
