@@ -181,3 +181,10 @@ class TaskMemory:
             self._store.set("airflow_ipu", text)
         else:
             set_variable(self._key, text, "The state of an IPU task in flight. It is removed when the task ends.")
+
+
+def stored_xcom(row: Any) -> Any:
+    """The value of a row of Airflow's database, which with a custom XCom backend is only a reference."""
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return XCom.deserialize_value(row)

@@ -19,6 +19,7 @@ JOB_LABEL = PREFIX + "job"
 SERVICE_LABEL = PREFIX + "service"
 OWNER_ANNOTATION = PREFIX + "owner"
 SECRETS_ANNOTATION = PREFIX + "masked"
+RESTARTS_ANNOTATION = PREFIX + "earlier-restarts"
 KEEP_ANNOTATION = PREFIX + "keep"
 # Why a job outlives its task: "kept", "detached" or "service".
 HELD_ANNOTATION = PREFIX + "held"
@@ -52,6 +53,11 @@ class Owner(BaseModel):
     max_tries: int = 0
     try_number: int = 1
     try_id: str = ""
+
+    @classmethod
+    def nobody(cls) -> Owner:
+        """Stands in for the task instance where there is none yet."""
+        return cls.model_construct(installation="", dag_id="dag", run_id="run", task_id="task")
 
     @property
     def task_key(self) -> str:

@@ -8,8 +8,16 @@ from airflow_ipu.core import build
 from airflow_ipu.core.build import Json
 from airflow_ipu.core.manifest import add_task_env, restart_policy_of
 from airflow_ipu.core.masking import Redact, secret_places
-from airflow_ipu.core.naming import KEEP_ANNOTATION, SECRETS_ANNOTATION, SERVICE_LABEL, Owner, stamped
+from airflow_ipu.core.naming import (
+    KEEP_ANNOTATION,
+    RESTARTS_ANNOTATION,
+    SECRETS_ANNOTATION,
+    SERVICE_LABEL,
+    Owner,
+    stamped,
+)
 from airflow_ipu.core.options import InvalidSpec, RestartPolicy, RunOptions
+from airflow_ipu.core.records import Ledger
 from airflow_ipu.core.workload import Workload, check_ipus
 
 
@@ -49,9 +57,10 @@ class Plan:
     serving: Serving | None = None
     result_in_log: bool = False
 
-    def submission(self, choice: Choice, name: str, owner: Owner, restarts_left: int, redact: Redact) -> Json:
+    def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
         """The object to create, exactly."""
-        body = stamped(choice.body, name, owner, {KEEP_ANNOTATION: self.options.keep})
+        notes = {KEEP_ANNOTATION: self.options.keep, RESTARTS_ANNOTATION: str(ledger.restarts)}
+        body, restarts_left = stamped(choice.body, name, ledger.owner, notes), ledger.remaining(self.policy)
         if "restartPolicy" in body["spec"] and body["kind"] == "IPUJob" and restarts_left < self.policy.limit:
             # What a limit of 0 means to the operator is unknown; Never is plain.
             fewer = body["spec"]["restartPolicy"] | {"backOffLimit": restarts_left}

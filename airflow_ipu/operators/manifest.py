@@ -9,7 +9,7 @@ from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import RunOptions, plain_data
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool
-from airflow_ipu.operators.running import IPURunOperator, nobody
+from airflow_ipu.operators.running import IPURunOperator
 from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class IPUJobOperator(IPURunOperator):
             options = self._options(parsing=True)
             job = self._job(None) if is_known(self.manifest) else None
             if job:
-                self._plan_job(job, options, nobody())
+                self._plan_job(job, options, Owner.nobody())
             size = (
                 {"ipus": job["spec"]["ipusPerJobInstance"], "instances": job["spec"]["jobInstances"]}
                 if job

@@ -21,11 +21,6 @@ if TYPE_CHECKING:
     from airflow_ipu.runtime.job_run import JobRun
 
 
-def nobody() -> Owner:
-    """Stands in for the task instance while a DAG is parsed."""
-    return Owner.model_construct(installation="", dag_id="dag", run_id="run", task_id="task")
-
-
 class IPURunOperator(IPUBaseOperator):
     template_fields: Sequence[str] = (
         *IPUBaseOperator.template_fields,

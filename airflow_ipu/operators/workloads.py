@@ -23,7 +23,7 @@ from airflow_ipu.core.options import (
 from airflow_ipu.core.workload import Workload
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool, pool_arguments
-from airflow_ipu.operators.running import IPURunOperator, nobody
+from airflow_ipu.operators.running import IPURunOperator
 from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
         unknown |= {"workers", "poprun", "fallback"}
     known = {name: value for name, value in arguments.items() if name not in unknown and value is not None}
     known |= {name: value for name, value in STAND_INS.items() if name in unknown}
-    plan_workload(validated(Workload, known), options, nobody(), "", None, settings.max_ipus())
+    plan_workload(validated(Workload, known), options, Owner.nobody(), "", None, settings.max_ipus())
 
 
 class IPUWorkloadOperator(IPURunOperator):

@@ -94,7 +94,8 @@ class JobRun:
         ledger, failure = self.ledger, outcome.failure
         if failure and failure.code == "cluster":
             raise KubeError(failure.message)
-        if (outcome.goal == self.goal and ledger.job and ledger.outcome is None) or (outcome.goal == "gone" and failure and ledger.outcome is None):
+        ends_the_job = (outcome.goal == self.goal and ledger.job) or (outcome.goal == "gone" and failure)
+        if ends_the_job and ledger.outcome is None:
             self._settle(outcome)
         elif outcome.goal == "gone":
             if failure:
@@ -182,9 +183,7 @@ class JobRun:
 
     async def _create(self, cluster: Cluster, job: JobRef) -> Watch | Outcome:
         ledger = self.ledger
-        body = self.plan.submission(
-            self.choice, job.name, ledger.owner, ledger.remaining(self.plan.policy), self.redact
-        )
+        body = self.plan.submission(self.choice, job.name, ledger, self.redact)
         try:
             job.uid = (await cluster.client.create(collection(job.namespace, job.kind), body))["metadata"]["uid"]
         except ApiError as error:

@@ -43,8 +43,11 @@ def tell_news(audience: Audience, history: History, attempts: Attempts, watch: W
         once("partition", "partition", "Node found" if attempts.job.is_pod else "Partition ready", history.partition_at)
     if watch.goal not in ("finished", "ready"):
         return
-    for pod in attempts.pods:
-        if pod.cause and (pod.decides or not attempts.failed):
+    if attempts.needed == 1 and attempts.deciding and not attempts.failed and attempts.restarts >= attempts.seen:
+        once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
+    for pod in history.pods.values():
+        # Sleeping workers are removed with every restart, which is no news.
+        if pod.cause and (pod.decides or pod.disruption or not pod.cut_short):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = attempts.deciding[-1] if attempts.deciding else None
     if newest and (newest.started_at or newest.exit_code is not None) and f"{newest.uid} began" not in history.told:

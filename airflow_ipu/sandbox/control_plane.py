@@ -54,7 +54,7 @@ async def install_crd(client: Client, text: str | None = None) -> None:
 
 class ControlPlane:
     def __init__(self, home: Path, crd_file: Path | None = None) -> None:
-        self.home, self._crd, self.port = home, crd_file and crd_file.read_text(), free_port()
+        self.home, self._crd, self.port = home, crd_file.read_text() if crd_file else None, free_port()
         # Each sandbox has its own part of 127/8 for nodes and Services, so that two can run side by side.
         self.network = f"127.{random.randrange(1, 255)}.{random.randrange(0, 256, 2)}"
         self._tokens = {user: secrets.token_hex(16) for user in ("airflow", "sandbox")}

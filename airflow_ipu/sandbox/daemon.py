@@ -73,11 +73,16 @@ def _stop_signal() -> asyncio.Event:
     return stop
 
 
+def _stop_with_parent() -> None:
+    # Standard input closes when whoever started us ends, however that happens.
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 async def serve(home: Path, ipus: int, images: list[str], crd: str | None, attached: bool) -> None:
     stop = _stop_signal()
     if attached:
-        # Standard input closes when whoever started us ends, however that happens.
-        threading.Thread(target=lambda: os.read(0, 1) or os.kill(os.getpid(), signal.SIGTERM), daemon=True).start()
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
     async with ControlPlane(home, Path(crd) if crd else None) as plane, contextlib.AsyncExitStack() as stack:
         world, sockets = World(plane.client, home / "journal.jsonl"), plane.sockets
         stack.push_async_callback(world.close)

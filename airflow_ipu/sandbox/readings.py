@@ -23,8 +23,8 @@ class Readings(BaseModel):
     injects_sidecar: bool = False
     # None: no controller answers at all.
     answer_seconds: float | None = 0
-    partition_seconds: float = 0.5
-    restart_seconds: float = 0.5
+    partition_seconds: float = 2
+    restart_seconds: float = 2
     # None: the finalizer is never lifted, until this is changed.
     finalizer_seconds: float | None = 0
     # How long the stand-in node's image pulls fail before one works.

@@ -1,0 +1,1 @@
+"""The IPUs page and the task tab, in Airflow's API server."""

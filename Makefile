@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint matrix oldest bench chaos swarm
+
+demo: $(VENV)/.sandbox
+	$(BIN)/airflow-ipu demo
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+matrix: $(VENV)/.dev
+	$(BIN)/python tests/matrix.py 3.1 3.2 3.3
+
+oldest: $(VENV)/.dev
+	$(BIN)/python tests/matrix.py --short floors
+
+bench chaos swarm: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.$(subst bench,scale,$@)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.sandbox $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.cfg | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	touch $@

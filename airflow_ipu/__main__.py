@@ -1,0 +1,3 @@
+from airflow_ipu.cli import main
+
+main()

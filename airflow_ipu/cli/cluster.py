@@ -1,0 +1,202 @@
+"""Commands that reach a cluster through an Airflow connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import sys
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from datetime import timedelta
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from airflow_ipu import database, settings, telemetry
+from airflow_ipu.cli import CommandFailed
+from airflow_ipu.core.output import as_text
+from airflow_ipu.core.records import JobRef
+from airflow_ipu.hooks import cluster_config
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.runtime import reaper
+from airflow_ipu.runtime.cluster import Cluster, collection
+from airflow_ipu.runtime.doctor import Check, examine
+from airflow_ipu.runtime.follow import explain
+from airflow_ipu.runtime.probe import Probe
+from airflow_ipu.ui.survey import Survey, Surveyor
+
+T = TypeVar("T")
+# Someone is waiting at the terminal.
+PATIENCE = 5
+
+
+@contextlib.contextmanager
+def _database_errors() -> Iterator[None]:
+    try:
+        yield
+    except SQLAlchemyError as error:
+        cause = getattr(error, "orig", type(error).__name__)
+        raise CommandFailed(
+            f"Cannot read Airflow's database ({cause}). Run this where Airflow is configured."
+        ) from None
+
+
+def _on_cluster(conn_id: str, namespace: str | None, work: Callable[[Cluster, JobRef], Awaitable[T]]) -> T:
+    config = replace(cluster_config(conn_id), patience=PATIENCE)
+
+    async def run() -> T:
+        cluster = Cluster(config)
+        try:
+            return await work(cluster, JobRef(conn_id=conn_id, namespace=await cluster.namespace(namespace)))
+        except KubeError as error:
+            raise CommandFailed(explain(error)) from None
+        finally:
+            await cluster.close()
+
+    return asyncio.run(run())
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[as_text(" ".join(str(cell).split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def dry_run(conn_id: str, namespace: str | None, body: dict[str, Any]) -> None:
+    _on_cluster(
+        conn_id,
+        namespace,
+        lambda cluster, place: cluster.client.create(collection(place.namespace, "IPUJob"), body, dry_run=True),
+    )
+    print("The cluster accepts this job.", file=sys.stderr)
+
+
+def doctor(arguments: Namespace) -> None:
+    async def work(cluster: Cluster, place: JobRef) -> tuple[list[Check], dict[str, Any]]:
+        checks = await examine(cluster, place.namespace)
+        if not arguments.probe or any(check.level == "FAIL" for check in checks):
+            return checks, {}
+        print("Running the probe's jobs, one at a time", file=sys.stderr)
+        return checks, await Probe(
+            cluster, place, arguments.image or await _probe_image(cluster), arguments.patience
+        ).run()
+
+    checks, readings = _on_cluster(arguments.conn_id, arguments.namespace, work)
+    versions = {name: version(name) for name in ("airflow-ipu", "apache-airflow")}
+    if arguments.json:
+        arguments.say(
+            json.dumps(
+                {"versions": versions, "checks": [asdict(check) for check in checks], "readings": readings}, indent=2
+            )
+        )
+    else:
+        arguments.say(_table([(check.level, check.subject, check.detail) for check in checks]))
+    if readings and not arguments.json:
+        lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in (versions | readings).items())
+        arguments.say(f"\nHow this cluster's operator behaves, to paste into a bug report:\n\n```yaml\n{lines}```")
+    if failed := [check.subject for check in checks if check.level == "FAIL"]:
+        raise CommandFailed(f"These checks failed: {', '.join(failed)}.")
+
+
+async def _probe_image(cluster: Cluster) -> str:
+    from airflow_ipu.sandbox.pod_setup import IMAGE
+
+    with contextlib.suppress(KubeError):
+        if await cluster.client.find("GET", "/api/v1/nodes/sandbox-0"):
+            return IMAGE
+    return "busybox:1.36"
+
+
+def _survey(arguments: Namespace) -> Survey:
+    async def run() -> Survey:
+        surveyor = Surveyor(arguments.conn_id, arguments.namespace)
+        try:
+            return await surveyor.survey()
+        finally:
+            await surveyor.close()
+
+    with _database_errors():
+        survey = asyncio.run(run())
+    if survey.problem:
+        raise CommandFailed(survey.problem)
+    return survey
+
+
+def jobs(arguments: Namespace) -> None:
+    survey = _survey(arguments)
+    if arguments.json:
+        return arguments.say(
+            json.dumps([asdict(row) | {"namespace": survey.namespace} for row in survey.jobs], indent=2)
+        )
+    rows = [
+        (
+            row.name,
+            row.dag_id or "-",
+            (row.task_id or "-") + (f"[{row.map_index}]" if row.map_index >= 0 else ""),
+            row.state + (", orphan" if row.orphan else ", kept" if row.kept else ""),
+            f"{row.instances} x {row.devices}" if row.instances != 1 else row.devices,
+            timedelta(seconds=int(time.time() - row.created_at)),
+            row.restarts,
+            row.orphan or row.reason or (f"{row.ready} of {row.instances} ready" if row.service else ""),
+        )
+        for row in survey.jobs
+    ]
+    head = ("JOB", "DAG", "TASK", "STATE", "IPUS", "AGE", "RESTARTS", "DETAILS")
+    arguments.say(_table([head, *rows]) if rows else f"There are no jobs in {survey.namespace}.")
+
+
+def usage(arguments: Namespace) -> None:
+    survey, held, wanted = _survey(arguments), Counter[str](), Counter[str]()
+    for row in survey.jobs:
+        held[row.dag_id or "-"] += row.ipus_held
+        wanted[row.dag_id or "-"] += row.devices * row.instances * (row.state == "waiting" and row.kind == "IPUJob")
+    dags = [{"dag_id": dag, "held": ipus, "waiting": wanted[dag]} for dag, ipus in held.most_common()]
+    if arguments.json:
+        return arguments.say(
+            json.dumps(
+                {"used": survey.used, "free": survey.free, "namespace": survey.namespace, "dags": dags}, indent=2
+            )
+        )
+    known = survey.free is not None
+    arguments.say(
+        f"{survey.used} IPUs used, {survey.free} free"
+        if known
+        else "Free IPUs are unknown: the V-IPU proxy is out of reach"
+    )
+    if dags:
+        arguments.say(_table([("DAG", "IPUS HELD", "IPUS WAITED FOR"), *(list(dag.values()) for dag in dags)]))
+
+
+def reap(arguments: Namespace) -> None:
+    with _database_errors():
+        installation = settings.known_installation()
+        database.task_facts([])
+    if not installation:
+        return arguments.say("This Airflow has never submitted a job.")
+    findings = _on_cluster(
+        arguments.conn_id,
+        arguments.namespace,
+        lambda cluster, place: reaper.reap(cluster, place, installation, database.look_up, arguments.dry_run),
+    )
+    arguments.say(
+        "\n".join(as_text(finding.line(arguments.dry_run)) for finding in findings) or "This Airflow has no jobs there."
+    )
+    telemetry.record_reaped(0 if arguments.dry_run else sum(finding.orphan for finding in findings))
+
+
+def pool(arguments: Namespace) -> None:
+    try:
+        slots = (
+            arguments.slots
+            or _on_cluster(arguments.conn_id, None, lambda cluster, place: cluster.vipu.capacity()).total
+        )
+    except CommandFailed as error:
+        raise CommandFailed(f"Cannot count the cluster's IPUs, so give --slots. {error}") from None
+    with _database_errors():
+        database.size_pool(arguments.name, slots)
+    arguments.say(f"The pool {arguments.name} has {slots} slots, and counts deferred tasks.")

@@ -1,0 +1,152 @@
+"""Every command and flag. Airflow reads this at each start, so it imports nothing."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, field
+from typing import Any
+
+Arguments = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    help: str
+    handler: str = ""
+    arguments: Arguments = field(default_factory=dict)
+    subcommands: tuple[Command, ...] = ()
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _switch(help: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": help}
+
+
+CLUSTER: Arguments = {
+    "--conn-id": {"default": "kubernetes_default", "help": "the kubernetes connection (default: %(default)s)"},
+    "--namespace": {"help": "default: the connection's"},
+}
+JSON: Arguments = {"--json": _switch("print JSON")}
+HOME: Arguments = {"--home": {"help": "the sandbox's folder (default: in your cache folder)"}}
+POOL: Arguments = {
+    "--ipus": {"type": positive, "default": 64, "help": "the size of the pool (default: %(default)s)"},
+    "--reading": {"action": "append", "metavar": "NAME=VALUE", "help": "set a switch of the stand-in controller"},
+}
+POD_FAULTS = "evict, preempt, delete-pod, lose-node, fail-partition, out-of-memory"
+
+SANDBOX = (
+    Command(
+        "up",
+        "start an empty sandbox in the background",
+        "sandbox:up",
+        HOME
+        | POOL
+        | {
+            "--allow-image": {
+                "action": "append",
+                "metavar": "IMAGE",
+                "help": "also run this image's commands, on this machine",
+            },
+            "--crd": {"metavar": "FILE", "help": "install this CRD instead of the sandbox's own"},
+        },
+    ),
+    Command("down", "stop the sandbox", "sandbox:down", HOME),
+    Command("status", "say whether the sandbox is up, and how to reach it", "sandbox:status", HOME),
+    Command(
+        "fault",
+        "cause a fault",
+        "sandbox:fault",
+        HOME
+        | {
+            "fault": {"help": f"on a pod: {POD_FAULTS}; on the API server: cut-api, silence-api, restart-api; or heal"},
+            "target": {
+                "nargs": "?",
+                "default": "",
+                "help": "the start of a job's or pod's name (default: the newest pod)",
+            },
+            "--namespace": {"default": "default", "help": "the pod's namespace"},
+            "--seconds": {"type": float, "help": "how long the API server is out (default: until heal)"},
+        },
+    ),
+    Command(
+        "controller",
+        "run only the stand-in controller, against a cluster with real nodes",
+        "sandbox:controller",
+        POOL
+        | {
+            "--kubeconfig": {"required": True, "help": "the cluster's kubeconfig"},
+            "--node": {"help": "bind every pod to this node, where there is no scheduler"},
+        },
+    ),
+)
+
+COMMANDS = (
+    Command(
+        "demo",
+        "train, crash, resume and score a model, through real Airflow",
+        "demo:demo",
+        {"--ui": _switch("leave Airflow running, with the example DAGs")},
+    ),
+    Command("sandbox", "a local cluster with stand-in IPUs", subcommands=SANDBOX),
+    Command(
+        "render",
+        "check a manifest and print what would be submitted",
+        "offline:render",
+        CLUSTER
+        | {
+            "file": {"help": "an IPUJob, in YAML or JSON"},
+            "--server": _switch("also have the cluster check it, in a dry run"),
+            "--max-ipus": {"type": positive, "help": "default: $AIRFLOW__IPU__MAX_IPUS, or 64"},
+        },
+    ),
+    Command(
+        "rbac",
+        "print the least Role that works, with its binding",
+        "offline:rbac",
+        {
+            "--namespace": {"default": "default", "help": "where jobs run (default: %(default)s)"},
+            "--service-account": {"default": "airflow", "metavar": "[NAMESPACE:]NAME", "help": "whom Airflow acts as"},
+            "--accelerators": _switch("also allow plain pods, for fallbacks to other accelerators"),
+        },
+    ),
+    Command(
+        "doctor",
+        "check the connection, the CRD, the operator and each permission",
+        "cluster:doctor",
+        CLUSTER
+        | JSON
+        | {
+            "--probe": _switch("also run a few one-IPU jobs, and report how this cluster's operator behaves"),
+            "--image": {"help": "for the probe: any image with /bin/sh (default: busybox:1.36)"},
+            "--patience": {
+                "type": float,
+                "default": 60,
+                "help": "seconds that the probe waits for what may never come",
+            },
+        },
+    ),
+    Command("jobs", "list the jobs in a namespace", "cluster:jobs", CLUSTER | JSON),
+    Command("usage", "show IPUs used and free, and which DAGs hold them", "cluster:usage", CLUSTER | JSON),
+    Command(
+        "reap",
+        "delete jobs whose task has ended",
+        "cluster:reap",
+        CLUSTER | {"--dry-run": _switch("only say what would be deleted")},
+    ),
+    Command(
+        "pool",
+        "create or resize an Airflow pool, with a slot for each IPU",
+        "cluster:pool",
+        {
+            "name": {"nargs": "?", "default": "ipus", "help": "the pool's name (default: %(default)s)"},
+            "--conn-id": CLUSTER["--conn-id"],
+            "--slots": {"type": positive, "help": "default: the cluster's number of IPUs"},
+        },
+    ),
+)

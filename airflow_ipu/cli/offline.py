@@ -1,0 +1,50 @@
+"""Commands that need neither Airflow nor a cluster."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from typing import Any
+
+import yaml
+
+from airflow_ipu.core.manifest import clean_manifest, read_file
+from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.options import RunOptions
+from airflow_ipu.core.plan import plan_manifest
+from airflow_ipu.core.records import Ledger
+from airflow_ipu.provider_info import OPTIONS
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def render(arguments: Namespace) -> None:
+    ceiling = arguments.max_ipus or int(os.environ.get("AIRFLOW__IPU__MAX_IPUS") or OPTIONS["max_ipus"]["default"])
+    job, owner = clean_manifest(read_file(arguments.file, ["."]), ceiling, arguments.file), Owner.nobody()
+    plan = plan_manifest(job, RunOptions(), owner, arguments.conn_id, arguments.namespace)
+    choice, name = plan.choices[0], owner.job_name(plan.readable_name, 0)
+    body = plan.submission(choice, name, Ledger(owner=owner, waiting_since=0), lambda text, name: text)
+    if choice.namespace:
+        body["metadata"]["namespace"] = choice.namespace
+    if arguments.server:
+        from airflow_ipu.cli.cluster import dry_run
+
+        dry_run(arguments.conn_id, choice.namespace, body)
+    arguments.say(yaml.dump(body, Dumper=_Dumper, allow_unicode=True), end="")
+
+
+def rbac(arguments: Namespace) -> None:
+    from airflow_ipu.runtime.permissions import roles
+    from airflow_ipu.runtime.vipu import DEFAULT_SERVICE
+
+    namespace, _, name = arguments.service_account.rpartition(":")
+    documents = roles(
+        arguments.namespace, (namespace or arguments.namespace, name), arguments.accelerators, DEFAULT_SERVICE
+    )
+    arguments.say(yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, default_flow_style=None), end="")

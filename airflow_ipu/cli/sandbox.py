@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import asyncio
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from airflow_ipu.cli import CommandFailed
+from airflow_ipu.core.options import suggestion
+from airflow_ipu.sandbox.binaries import bin_folder
+from airflow_ipu.sandbox.handle import Sandbox
+from airflow_ipu.sandbox.readings import Readings
+
+
+def _readings(arguments: Namespace) -> Readings:
+    given = dict(pair.partition("=")[::2] for pair in arguments.reading or ())
+    for name in given.keys() - Readings.model_fields:
+        raise CommandFailed(f"There is no reading {name}; {suggestion(name, Readings.model_fields)}")
+    try:
+        return Readings.model_validate(
+            {name: None if value.lower() == "none" else value for name, value in given.items()}
+        )
+    except ValueError as error:
+        raise CommandFailed(f"--reading: {error}") from None
+
+
+def up(arguments: Namespace) -> None:
+    readings, sandbox = _readings(arguments), Sandbox(arguments.home)
+    crd = arguments.crd and Path(arguments.crd).resolve()
+    if crd and not crd.is_file():
+        raise CommandFailed(f"--crd: there is no file {crd}")
+    sandbox.up(arguments.ipus, arguments.allow_image or (), crd, attached=False).configure(**readings.model_dump())
+    status(arguments)
+
+
+def down(arguments: Namespace) -> None:
+    Sandbox(arguments.home).down()
+    arguments.say("The sandbox is down.")
+
+
+def status(arguments: Namespace) -> None:
+    sandbox = Sandbox(arguments.home)
+    # A shell can eval this output.
+    arguments.say("# The sandbox is up: {free} of {ipus} IPUs are free, with {jobs} jobs.".format(**sandbox.status()))
+    arguments.say(f"export KUBECONFIG={shlex.quote(str(sandbox.kubeconfig))}")
+    arguments.say(f"export AIRFLOW_CONN_KUBERNETES_DEFAULT={shlex.quote(sandbox.connection())}")
+    if (kubectl := bin_folder() / "kubectl").exists():
+        arguments.say(f"alias kubectl={shlex.quote(str(kubectl))}")
+
+
+def fault(arguments: Namespace) -> None:
+    sandbox = Sandbox(arguments.home)
+    if arguments.fault == "heal":
+        sandbox.heal()
+        return arguments.say("The API server and every node are back.")
+    pod = sandbox.fault(arguments.fault, arguments.target, arguments.namespace, arguments.seconds)
+    arguments.say(f"{arguments.fault}: {pod or 'done'}")
+
+
+def controller(arguments: Namespace) -> None:
+    from airflow_ipu.kube.credentials import Source
+    from airflow_ipu.sandbox.daemon import control_alone
+
+    asyncio.run(control_alone(Source(path=arguments.kubeconfig), arguments.ipus, arguments.node, _readings(arguments)))

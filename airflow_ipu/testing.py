@@ -1,0 +1,46 @@
+"""Pytest fixtures for testing DAGs on the sandbox. In conftest.py: `pytest_plugins = ["airflow_ipu.testing"]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from airflow_ipu.sandbox.handle import Sandbox, wait_for
+from airflow_ipu.sandbox.local_airflow import DagRun, LocalAirflow
+
+__all__ = ["DagRun", "LocalAirflow", "Sandbox", "wait_for"]
+
+
+@pytest.fixture(scope="session")
+def ipu_sandbox_options() -> dict[str, object]:
+    """Override it to pass arguments to `Sandbox.up`, such as `images`."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def ipu_dags_folder(request: pytest.FixtureRequest) -> Path:
+    """Override it if your DAGs are not in `dags/`."""
+    return request.config.rootpath / "dags"
+
+
+@pytest.fixture(scope="session")
+def ipu_sandbox(tmp_path_factory: pytest.TempPathFactory, ipu_sandbox_options: dict) -> Iterator[Sandbox]:
+    with Sandbox(tmp_path_factory.mktemp("sandbox")) as sandbox:
+        yield sandbox.up(**ipu_sandbox_options)
+
+
+@pytest.fixture(scope="session")
+def ipu_airflow_env(ipu_sandbox: Sandbox) -> dict[str, str]:
+    """Override it to add connections, Variables or settings."""
+    return {"AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection()}
+
+
+@pytest.fixture(scope="session")
+def ipu_airflow(
+    tmp_path_factory: pytest.TempPathFactory, ipu_dags_folder: Path, ipu_airflow_env: dict[str, str]
+) -> Iterator[LocalAirflow]:
+    """A real scheduler, triggerer and API server, whose default connection is the sandbox."""
+    with LocalAirflow(tmp_path_factory.mktemp("airflow"), ipu_dags_folder, ipu_airflow_env) as airflow:
+        yield airflow

@@ -1,0 +1,45 @@
+import { duration, el, keepFresh, show } from "./common.js";
+
+const fact = (label, value) => el("div", "fact", el("div", "muted", label), el("div", "value", value));
+
+function draw(timeline) {
+  const { moments } = timeline;
+  if (moments.length === 0) return show(el("p", "empty", "This task has not submitted an IPU job."));
+  const live = ["running", "deferred", "queued", "scheduled"].includes(timeline.state);
+  const end = live ? Date.now() / 1000 : moments.at(-1).at;
+  // The cluster's timestamps are whole seconds and ours are not, so a later moment can look earlier.
+  moments.forEach((moment, index) => { moment.at = Math.max(moment.at, moments[index - 1]?.at ?? 0); });
+  const spans = moments.map((moment, index) => {
+    const length = Math.max((moments[index + 1]?.at ?? end) - moment.at, 0);
+    const span = el("div", moment.stage);
+    span.style.flexGrow = length;
+    span.title = `${moment.text} (${duration(length)})`;
+    return span;
+  });
+  const items = moments.map((moment) => el(
+    "li", "",
+    el("time", "muted", `+${duration(moment.at - moments[0].at)}`),
+    el("span", `dot ${moment.stage}`),
+    el("span", "", moment.text),
+  ));
+  const cutOff = !live && !["done", "failed"].includes(moments.at(-1).stage);
+  show(
+    el(
+      "div", "facts",
+      fact("Job", timeline.job ?? "–"),
+      fact("Restarts", timeline.restarts),
+      fact("Duration", duration(end - moments[0].at)),
+      fact("IPU-hours", timeline.ipu_hours === null ? "–" : timeline.ipu_hours.toFixed(timeline.ipu_hours < 1 ? 4 : 2)),
+      timeline.url && fact("Service", timeline.url),
+    ),
+    el("div", "bar thin", ...spans),
+    el("ol", "timeline", ...items),
+    cutOff && el("p", "muted", `The task is now ${timeline.state ?? "cleared"}.`),
+    timeline.result && el("h2", "", "Result"),
+    timeline.result && el("pre", "", timeline.result),
+  );
+}
+
+const query = new URLSearchParams(location.search);
+if (!/^-?\d+$/.test(query.get("map_index"))) query.set("map_index", "-1");
+keepFresh(`api/timeline?${query}`, draw);

@@ -1,0 +1,49 @@
+"""A task instance's story, from XCom alone, so that it outlives the job."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from airflow_ipu import database
+from airflow_ipu.core.history import History
+from airflow_ipu.core.records import Ledger, Moment
+from airflow_ipu.state import HISTORY_XCOM, LEDGER_XCOM
+
+MAX_RESULT_SHOWN = 20_000
+
+
+@dataclass
+class Timeline:
+    state: str | None
+    job: str | None = None
+    moments: list[Moment] = field(default_factory=list)
+    restarts: int = 0
+    ipu_hours: float | None = None
+    result: str | None = None
+    url: str | None = None
+
+
+def timeline(place: database.Place) -> Timeline | None:
+    task = database.task_facts([place]).get(place)
+    if task is None:
+        return None
+    saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM, "result", "return_value"])
+    if LEDGER_XCOM not in saved:
+        return Timeline(task.state)
+    ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
+    history = History.model_validate_json(saved.get(HISTORY_XCOM, "{}"))
+    under_way = history.story if ledger.job and ledger.job.uid == history.uid and not ledger.outcome else []
+    attempts = sum(moment.stage == "running" and "attempt" in moment.text for moment in under_way)
+    result = saved["result"] if "result" in saved else saved.get("return_value")
+    return Timeline(
+        state=task.state,
+        job=(ledger.job and str(ledger.job)) or None,
+        moments=[*ledger.story, *under_way],
+        restarts=ledger.restarts + max(attempts - 1, 0),
+        ipu_hours=ledger.ipu_seconds / 3600 if ledger.outcome else None,
+        result=None
+        if result is None
+        else json.dumps(result, indent=2, ensure_ascii=False, default=str)[:MAX_RESULT_SHOWN],
+        url=ledger.url,
+    )

@@ -1,0 +1,1 @@
+"""Example DAGs. All but `real_cluster.py` run on the sandbox."""

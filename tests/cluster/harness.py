@@ -1,0 +1,223 @@
+"""Drives the life cycle as a worker does, with the ledger in memory, so that a test can kill it anywhere."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from aiohttp import web
+
+from airflow_ipu.core import budget
+from airflow_ipu.core.manifest import clean_manifest
+from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.options import RunOptions, validated
+from airflow_ipu.core.plan import plan_manifest, plan_workload
+from airflow_ipu.core.records import Ledger, Watch
+from airflow_ipu.core.workload import Workload
+from airflow_ipu.kube.client import Client
+from airflow_ipu.kube.credentials import Source
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.runtime.cluster import Cluster, ClusterConfig, Clusters, shared
+from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.job_run import JobRun
+from airflow_ipu.runtime.story import Audience
+from airflow_ipu.testing import wait_for
+from tests.support import IMAGE, held, names, runs
+
+QUICK = {"restart_grace": 4, "back_off": 0.1}
+
+
+class Killed(BaseException):
+    """Stands for SIGKILL: nothing is cleaned up."""
+
+
+class Background:
+    def __init__(self, coroutine):
+        self.future, self._loop = Future(), asyncio.new_event_loop()
+        self._task = self._loop.create_task(coroutine)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self):
+        try:
+            self.future.set_result(self._loop.run_until_complete(self._task))
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    def kill(self):
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self.future.exception(30)
+
+
+def config_of(sandbox, **changes):
+    return ClusterConfig(Source(path=str(sandbox.kubeconfig)), **changes)
+
+
+def on_cluster(config, work):
+    async def run():
+        async with shared(config, lambda: Cluster(config)) as cluster:
+            return await work(cluster)
+
+    return asyncio.run(run())
+
+
+class Task:
+    def __init__(self, sandbox, namespace, folder, command, **arguments):
+        self.sandbox, self.namespace, self.gate = sandbox, namespace, folder / f"gate-{secrets.token_hex(4)}"
+        self.lines, self.saved = [], None
+        ids = {"installation": "test", "dag_id": "dag", "run_id": secrets.token_hex(4), "task_id": "task", "try_id": "1"}
+        self.owner = Owner(**ids | arguments.pop("owner", {}))
+        self.configs = {"main": config_of(sandbox)} | arguments.pop("configs", {})
+        self.timeout, self.secret = arguments.pop("execution_timeout", None), arguments.pop("secret", None)
+        # Hooks for the moments between the steps.
+        self.before_save = arguments.pop("before_save", lambda ledger: None)
+        self.before_wait = arguments.pop("before_wait", lambda watch: None)
+        self.after_wait = arguments.pop("after_wait", lambda outcome: None)
+        arguments["timeouts"] = QUICK | arguments.get("timeouts", {})
+        options = validated(RunOptions, {name: arguments.pop(name) for name in RunOptions.model_fields if name in arguments})
+        if "manifest" in arguments:
+            self.plan = plan_manifest(clean_manifest(arguments["manifest"], 64), options, self.owner, "main", namespace)
+        else:
+            arguments["env"] = {"GATE": self.gate} | arguments.get("env", {})
+            workload = validated(Workload, {"image": IMAGE, "command": command} | arguments)
+            self.plan = plan_workload(workload, options, self.owner, "main", namespace, 128)
+
+    def start(self):
+        self._running = Background(self._live())
+        return self
+
+    def retry(self, clear=False):
+        number = self.owner.try_number + 1
+        self.owner = self.owner.model_copy(update={"try_number": number, "try_id": str(number), "max_tries": self.owner.max_tries + clear})
+        self.before_save = lambda ledger: None
+        return self.start()
+
+    def kill(self):
+        self._running.kill()
+
+    async def _live(self):
+        async def resolve(conn_id):
+            return self.configs[conn_id]
+
+        def save(ledger):
+            self.before_save(ledger)
+            self.saved = ledger.model_dump_json()
+
+        def redact(text, name):
+            return text.replace(self.secret, "***") if self.secret else text
+
+        audience, outcome = Audience(say=self.lines.append), None
+        async with Clusters(resolve) as clusters:
+            while True:
+                # Built anew from what was saved, as after a deferral.
+                ledger = budget.opened(self.saved and self.ledger, self.owner, self.timeout, time.time())
+                step = await JobRun(self.plan, ledger, clusters, save, audience, redact).step(outcome)
+                if not isinstance(step, Watch):
+                    return step
+                self.before_wait(watch := Watch.model_validate_json(step.model_dump_json()))
+                self.after_wait(outcome := await follow(await clusters.get(watch.job.conn_id), watch, audience))
+
+    @property
+    def ledger(self):
+        return Ledger.model_validate_json(self.saved)
+
+    @property
+    def outcome(self):
+        try:
+            return self._running.future.result(150)
+        except TimeoutError:
+            raise AssertionError("The task did not end:\n" + "\n".join(self.lines[-30:])) from None
+
+    @property
+    def failure(self):
+        assert self.outcome.failure, self.lines
+        return self.outcome.failure
+
+    @property
+    def results(self):
+        assert not self.outcome.failure, self.lines
+        return [text and json.loads(text) for text in self.outcome.results]
+
+    def hears(self, words, times=1):
+        def heard():
+            return sum(words in line for line in self.lines) >= times
+
+        wait_for(lambda: heard() or self._running.future.done(), f"{words!r} in {self.lines}", every=0.02)
+        assert heard(), (self._running.future.result(), self.lines)
+        return self
+
+    def release(self):
+        self.gate.touch()
+        return self
+
+    def fault(self, fault, target=""):
+        self.sandbox.fault(fault, target, self.namespace)
+        return self
+
+    @property
+    def runs(self):
+        return runs(self.sandbox, self.namespace)
+
+    @property
+    def left_nothing(self):
+        return names(self.sandbox, self.namespace) == [] and held(self.sandbox, self.namespace) == 0
+
+
+@contextlib.contextmanager
+def meddler(sandbox, meddle):
+    """A loopback server in front of the real API server. `meddle(request, forward)` may answer in its place."""
+    address = Future()
+
+    async def serve():
+        client = Client(Source(path=str(sandbox.kubeconfig)))
+
+        async def handle(request):
+            async def forward(reply=True):
+                body, response = await request.json() if request.can_read_body else None, web.StreamResponse()
+                try:
+                    async with client.open(request.method, request.path, request.query, body, silence=600) as content:
+                        if reply:
+                            await response.prepare(request)
+                        async for chunk in content.iter_any():
+                            await response.write(chunk) if reply else None
+                    return response
+                except ApiError as error:
+                    details = {"name": "it"} if error.no_such_object else {}
+                    return status(error.status, error.message, error.reason, details=details)
+
+            return await meddle(request, forward) or await forward()
+
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", handle)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        address.set_result(f"http://127.0.0.1:{runner.addresses[0][1]}")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
+            await client.close()
+
+    server = Background(serve())
+    try:
+        yield lambda token="token": ClusterConfig(Source(text=kubeconfig({"server": address.result(30)}, {"token": token})))
+    finally:
+        server.kill()
+
+
+def status(code, message, reason="", headers=None, **more):
+    return web.json_response({"kind": "Status", "code": code, "message": message, "reason": reason, **more}, status=code, headers=headers)
+
+
+def kubeconfig(cluster, user, **context):
+    return json.dumps(
+        {
+            "current-context": "it",
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": user}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it", **context}}],
+        }
+    )

@@ -1,0 +1,152 @@
+"""Faults between us and the API server."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from aiohttp import web
+
+from airflow_ipu.core.options import Timeouts
+from airflow_ipu.core.records import JobRef, Watch
+from airflow_ipu.kube import informer
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.runtime.cluster import Clusters
+from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.story import Audience
+from airflow_ipu.testing import wait_for
+from tests.cluster.harness import meddler, status
+from tests.support import GATED, apply, manifest
+
+
+def is_create(request):
+    return request.method == "POST" and request.path.endswith("/ipujobs")
+
+
+def test_16_a_troubled_create_gives_exactly_one_job(task, ipu_sandbox, namespace):
+    times = []
+
+    async def meddle(request, forward):
+        if not is_create(request):
+            return None
+        times.append(time.monotonic())
+        if len(times) == 4:
+            await forward(reply=False)
+            request.transport.abort()
+        return {
+            1: status(429, "slow down", headers={"Retry-After": "2"}),
+            2: status(409, "Operation cannot be fulfilled on resourcequotas", "Conflict"),
+            3: status(500, 'failed calling webhook "vipujob.graphcore.ai"'),
+            4: web.Response(),
+        }.get(len(times))
+
+    with meddler(ipu_sandbox, meddle) as config:
+        troubled = task("true", configs={"main": config()})
+        assert (troubled.results, troubled.runs, len(times)) == ([None], 1, 5)
+    assert times[1] - times[0] >= 2
+    assert len(ipu_sandbox.journal("job_deleted", namespace)) == 1
+
+
+def test_17_a_full_quota_is_a_wait(task, ipu_sandbox, namespace):
+    limit = {"count/ipujobs.graphcore.ai": "0"}
+    apply(ipu_sandbox, namespace, {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": limit}})
+    ipu_sandbox.kubectl("patch", "quota/q", "-n", namespace, "--subresource=status", "-p", json.dumps({"status": {"hard": limit, "used": limit}}))
+    waits = []
+    queued = task("true", before_wait=lambda watch: waits.append(watch.goal)).hears("Waiting for quota", 2)
+    assert task("true", timeouts={"partition": 1}).failure.code == "partition_timeout"
+    ipu_sandbox.kubectl("delete", "quota/q", "-n", namespace)
+    assert (queued.results, waits[0], queued.ledger.restarts) == ([None], "pause", 0)
+
+
+def test_17_and_28_a_webhooks_denial_is_quoted_without_secrets(task, ipu_sandbox):
+    async def meddle(request, forward):
+        return status(403, 'admission webhook "vipujob" denied the request: hunter2 is odd') if is_create(request) else None
+
+    with meddler(ipu_sandbox, meddle) as config:
+        failure = task("true", env={"KEY": "hunter2"}, secret="hunter2", configs={"main": config()}).failure
+    assert (failure.code, failure.action) == ("bad_spec", "fail")
+    assert failure.message.endswith("denied the request: *** is odd")
+
+
+def test_17_a_missing_permission_is_named(task, account):
+    with pytest.raises(KubeError, match=r'cannot list resource "ipujobs".*airflow-ipu rbac'):
+        _ = task("true", configs={"main": account()}).outcome
+
+
+def test_a_field_that_the_server_does_not_know_leaves_nothing(task):
+    job = manifest()
+    job["spec"]["workers"]["strategy"] = {"tpye": "Recreate"}
+    refused = task(manifest=job)
+    assert "spec.workers.strategy.tpye" in refused.failure.message
+    assert refused.left_nothing
+
+
+@pytest.mark.parametrize("fault", ["cut-api", "silence-api", "restart-api"])
+def test_19_a_job_that_ends_during_an_outage(task, ipu_sandbox, namespace, fault, monkeypatch):
+    monkeypatch.setattr(informer, "SILENCE_SECONDS", 2)
+    cut_off = task(f"{GATED}; echo last", timeouts={"pod_start": 2, "partition": 2}).hears("started")
+    if fault == "restart-api":
+        cut_off.release()
+    ipu_sandbox.fault(fault, seconds=5)
+    assert (cut_off.release().results, cut_off.runs, cut_off.lines.count("last")) == ([42], 1, 1)
+
+
+def test_19_an_expired_watch_lists_again(task, ipu_sandbox):
+    expired = set()
+
+    async def meddle(request, forward):
+        if request.query.get("watch") and request.path not in expired:
+            expired.add(request.path)
+            return web.Response(text=json.dumps({"type": "ERROR", "object": {"code": 410, "message": "too old"}}) + "\n")
+        return None
+
+    with meddler(ipu_sandbox, meddle) as config:
+        assert (task("true", configs={"main": config()}).results, len(expired)) == ([None], 2)
+
+
+def test_19_a_stale_watch_does_not_time_out_a_running_job(task, ipu_sandbox, namespace):
+    async def meddle(request, forward):
+        if request.query.get("watch"):
+            await web.StreamResponse().prepare(request)
+            await asyncio.Event().wait()
+
+    ipu_sandbox.configure(namespace, partition_seconds=1)
+    with meddler(ipu_sandbox, meddle) as config:
+        blind = task(GATED, configs={"main": config()}, timeouts={"controller": 3, "partition": 3}).hears("started")
+        blind.kill()
+    assert not ipu_sandbox.journal("job_deleted", namespace)
+
+
+def follow_all(configs, jobs):
+    async def resolve(conn_id):
+        return configs[conn_id]
+
+    async def one(job):
+        async with Clusters(resolve) as clusters:
+            watch = Watch(job=job, goal="partition", since=time.time(), timeouts=Timeouts.none())
+            return await follow(await clusters.get(job.conn_id), watch, Audience())
+
+    async def together():
+        return await asyncio.gather(*map(one, jobs))
+
+    return asyncio.run(together())
+
+
+def test_21_waiters_share_watches_by_connection_and_never_across(ipu_sandbox, namespace):
+    seen = {"a": [], "b": []}
+
+    def noting(name):
+        async def meddle(request, forward):
+            seen[name].append((request.headers["Authorization"], request.path))
+
+        return meddle
+
+    ipu_sandbox.configure(namespace, partition_seconds=2)
+    apply(ipu_sandbox, namespace, *(manifest("sleep 60", f"job-{index}") for index in range(10)))
+    wait_for(lambda: len(ipu_sandbox.journal("partition_made", namespace)) == 10)
+    with meddler(ipu_sandbox, noting("a")) as a, meddler(ipu_sandbox, noting("b")) as b:
+        jobs = [JobRef(conn_id="ab"[index % 2], namespace=namespace, name=f"job-{index}") for index in range(10)]
+        assert [outcome.failure for outcome in follow_all({"a": a("a"), "b": b("b")}, jobs)] == [None] * 10
+    for name, requests in seen.items():
+        assert {token for token, _ in requests} == {f"Bearer {name}"}
+        assert 2 <= len([path for _, path in requests if "proxy" not in path]) <= 4

@@ -1,0 +1,74 @@
+import asyncio
+import time
+
+import pytest
+
+from airflow_ipu.core.records import JobRef, Watch
+from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.story import Audience
+from tests.cluster.harness import config_of, meddler, on_cluster
+from tests.support import GATED, IMAGE, names
+
+GPU = {"after": 1, "accelerator": "nvidia", "image": IMAGE}
+
+
+def sense(cluster, ipus, partitions=1):
+    job, now = JobRef(conn_id="main", namespace=""), time.time()
+    return follow(cluster, Watch(job=job, goal="capacity", since=now, deadline=now, ipus=ipus, instances=partitions, interval=5), Audience())
+
+
+@pytest.mark.parametrize("by_url", [False, True], ids=["service proxy", "url"])
+def test_capacity_goes_by_the_count(task, ipu_sandbox, by_url):
+    task(GATED, ipus=32).hears("started")
+
+    async def ask(cluster):
+        return [(await sense(cluster, *wanted)).failure for wanted in ((16, 2), (16, 3), (64, 1), (64, 2))]
+
+    failures = on_cluster(config_of(ipu_sandbox, vipu_url=ipu_sandbox.vipu_url if by_url else None), ask)
+    assert [failure and failure.code for failure in failures] == [None, "deadline", "deadline", "never_fits"]
+
+
+def test_sensors_share_their_queries(ipu_sandbox):
+    queries = []
+
+    async def count(request, forward):
+        queries.append(request.path)
+
+    async def ask(cluster):
+        return await asyncio.gather(*(sense(cluster, 4) for _ in range(50)))
+
+    with meddler(ipu_sandbox, count) as config:
+        assert not any(outcome.failure for outcome in on_cluster(config(), ask))
+    assert len(queries) == 1
+
+
+def test_a_job_that_can_never_fit_is_not_submitted(task, ipu_sandbox, namespace):
+    assert task("true", ipus=128).failure.message == "128 IPUs can never fit: the cluster has 64."
+    assert ipu_sandbox.journal(None, namespace) == []
+
+
+def test_jobs_run_without_the_proxy(task, ipu_sandbox):
+    assert task("true", configs={"main": config_of(ipu_sandbox, vipu_service="nowhere/nothing:http")}).results == [None]
+
+
+def test_fallbacks_are_tried_in_order_and_one_at_a_time(task, ipu_sandbox, new_namespace):
+    task(GATED, ipus=32).hears("started")
+    here, there = new_namespace(finalizer_seconds=1), new_namespace()
+    choices = [GPU | {"count": 99}, {"after": 1, "ipus": 8, "kubernetes_conn_id": "other", "command": "echo 8 > $IPU_RESULT_FILE"}]
+    leftovers = []
+
+    def note_leftovers(watch):
+        if watch.job.conn_id == "other":
+            leftovers.extend(names(ipu_sandbox, here, "ipujobs,pods"))
+
+    other = {"other": config_of(ipu_sandbox, namespace=there)}
+    falling = task("true", namespace=here, ipus=64, fallback=choices, configs=other, before_wait=note_leftovers)
+    assert (falling.results, falling.ledger.choice, falling.ledger.job.namespace, leftovers) == ([8], 2, there, [])
+    assert any("Insufficient nvidia.com/gpu" in line for line in falling.lines)
+
+
+def test_a_plain_pod_keeps_the_same_promises(task, ipu_sandbox, namespace):
+    command = f'[ -e "$GATE.crashed" ] || {{ touch "$GATE.crashed"; exit 1; }}; {GATED}'
+    gpu = task("true", ipus=128, fallback=[GPU | {"command": command}]).hears("started").fault("evict").hears("started", 2)
+    assert (gpu.release().results, gpu.runs, gpu.ledger.policy_restarts, gpu.ledger.infra_restarts) == ([42], 3, 1, 1)
+    assert names(ipu_sandbox, namespace, "pods") == []

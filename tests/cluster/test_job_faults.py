@@ -1,0 +1,199 @@
+"""Faults of workers, pods and the controller. A number in a name is a row of the table in docs/failures.md."""
+
+import time
+
+import pytest
+
+from airflow_ipu.testing import wait_for
+from tests.cluster.harness import Killed
+from tests.support import GATED, apply, names, objects
+
+SHORT_GRACE = {"spec": {"terminationGracePeriodSeconds": 1}}
+
+
+def die_when(condition):
+    def hook(ledger):
+        if condition(ledger):
+            raise Killed
+
+    return hook
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [lambda ledger: ledger.job.uid, lambda ledger: ledger.outcome, lambda ledger: ledger.closed],
+    ids=["after the create", "before saving the outcome", "after the delete"],
+)
+def test_1_a_killed_worker_is_followed_by_a_retry_that_repeats_nothing(task, moment):
+    killed = task("echo 42 > $IPU_RESULT_FILE", before_save=die_when(moment))
+    with pytest.raises(Killed):
+        _ = killed.outcome
+    assert (killed.retry().results, killed.runs, killed.left_nothing) == ([42], 1, True)
+
+
+def test_a_retry_after_a_failure_runs_again_with_the_same_checkpoints(task):
+    command = 'ls $IPU_CHECKPOINT_DIR/half || { touch $IPU_CHECKPOINT_DIR/half; exit 1; }'
+    failed = task(command, restart_policy="Never", storage={"claim": "models"}, keep="on_failure")
+    assert failed.failure.exit_code == 1
+    assert not failed.left_nothing
+    assert (failed.retry().results, failed.runs, failed.left_nothing) == ([None], 2, True)
+
+
+def test_4_a_clear_replaces_a_kept_job(task, ipu_sandbox, namespace):
+    kept = task("true", keep="always")
+    assert kept.results == [None]
+    first, kept.saved = kept.ledger.job.name, None
+    assert kept.retry(clear=True).results == [None]
+    assert names(ipu_sandbox, namespace) == [kept.ledger.job.name] != [first]
+
+
+def test_8_nothing_starts_after_the_wait_for_a_partition_ran_out(task, new_namespace):
+    hog = task(GATED, ipus=64).hears("started")
+    late = task("true", namespace=new_namespace(), timeouts={"partition": 1}, keep="always")
+    assert late.failure.code == "partition_timeout"
+    assert hog.release().results == [42]
+    assert (late.runs, late.left_nothing) == (0, True)
+
+
+def test_9_a_deadline_that_the_job_met_is_no_failure(task, ipu_sandbox, namespace):
+    def look_late(watch):
+        wait_for(lambda: ipu_sandbox.journal("container_ended", namespace) and time.time() > (watch.deadline or 0) + 1)
+
+    assert task("echo 1 > $IPU_RESULT_FILE", execution_timeout=3, timeouts={"partition": 2}, before_wait=look_late).results == [1]
+
+
+def test_10_the_job_may_vanish_before_the_worker_resumes(task, ipu_sandbox, namespace):
+    vanishing = task("echo ::ipu-result::7", after_wait=lambda _: ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace))
+    assert (vanishing.results, vanishing.runs) == ([7], 1)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_11_an_eviction_while_nothing_watched(task, ipu_sandbox, namespace, finished):
+    unwatched = task(GATED).hears("started")
+    unwatched.kill()
+    if finished:
+        unwatched.release()
+        wait_for(lambda: objects(ipu_sandbox, namespace)[0]["status"]["launcherStatus"] == "Completed")
+        ipu_sandbox.kubectl("delete", "pods", "--all", "-n", namespace)
+    else:
+        unwatched.fault("evict")
+    wait_for(lambda: not names(ipu_sandbox, namespace, "pods"))
+    assert unwatched.release().retry().outcome.failure is None
+    assert unwatched.runs == (1 if finished else 2)
+
+
+@pytest.mark.parametrize("fault", ["preempt", "delete-pod", "lose-node", "fail-partition"])
+def test_12_infrastructure_faults_are_restarted_with_no_policy(task, fault):
+    hit = task(GATED, restart_policy="Never", pod_template=SHORT_GRACE, timeouts={"restart_grace": 1}).hears("started").fault(fault)
+    hit.hears("started", 2).release()
+    assert (hit.results, hit.runs, hit.ledger.infra_restarts, hit.left_nothing) == ([42], 2, 1, True)
+
+
+def test_12_a_plain_failure_is_not(task):
+    plain = task("exit 1", restart_policy="Never")
+    assert (plain.failure.action, plain.runs) == ("retry", 1)
+
+
+def test_the_worst_case_is_one_plus_both_budgets(task):
+    flaky = task("echo 'Recovery action required: IPU_RESET'; exit 1", restart_policy={"back_off_limit": 1}, infra_restarts=2)
+    assert (flaky.failure.action, flaky.runs, flaky.ledger.restarts) == ("restart", 4, 3)
+
+
+def test_a_model_that_does_not_fit_is_not_compiled_again(task, ipu_sandbox, namespace):
+    ipu_sandbox.configure(namespace, restart_seconds=30)
+    large = task("echo 'Out of memory on tile 0: 826928 bytes used'; exit 1", get_logs=False, keep="on_failure")
+    assert (large.failure.action, large.runs, large.left_nothing) == ("fail", 1, True)
+    assert "micro batch size" in large.failure.message
+
+
+def test_log_text_alone_never_fails_a_job(task):
+    assert task("echo 'Out of memory on tile 0'; echo 'Recovery action required: IPU_RESET'").results == [None]
+
+
+def test_a_users_rule_comes_first(task):
+    ruled = task("exit 75", restart_policy="Never", infra_restarts=1, failure_rules=[{"exit_codes": 75, "action": "restart"}])
+    assert (ruled.failure.exit_code, ruled.runs) == (75, 2)
+
+
+def test_the_first_pod_to_fail_is_the_cause(task):
+    spread = task(GATED, ipus=2, workers=2, poprun={"interface": "lo"}, restart_policy="Never").hears("started", 2)
+    spread.fault("out-of-memory", f"{spread.ledger.job.name}-worker-1")
+    assert (spread.failure.pod, spread.failure.reason) == (f"{spread.ledger.job.name}-worker-1", "OOMKilled")
+
+
+def test_13_a_job_deleted_by_someone_else(task, ipu_sandbox, namespace):
+    robbed = task(GATED).hears("started")
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace)
+    assert (robbed.failure.code, robbed.runs) == ("deleted", 1)
+
+
+def test_14_a_silent_controller_and_a_late_one(task, ipu_sandbox, namespace):
+    ipu_sandbox.configure(namespace, answer_seconds=None)
+    ignored = task("true", timeouts={"controller": 1})
+    assert "Is the IPU Operator installed" in ignored.failure.message
+    assert ignored.left_nothing
+    ipu_sandbox.configure(namespace, answer_seconds=3)
+    assert task("true").results == [None]
+
+
+@pytest.mark.parametrize("lifts", [True, False])
+def test_15_a_successor_waits_for_the_finalizer(task, ipu_sandbox, namespace, lifts):
+    ipu_sandbox.configure(namespace, finalizer_seconds=None)
+    held = task(GATED, restart_policy="Never", timeouts={"deletion": 60 if lifts else 1}).hears("started").fault("fail-partition")
+    held.hears("held by the finalizer sandbox.invalid/partition").release()
+    assert (held.runs, len(names(ipu_sandbox, namespace))) == (1, 1)
+    if lifts:
+        ipu_sandbox.configure(namespace, finalizer_seconds=0)
+        assert (held.results, held.runs) == ([42], 2)
+    else:
+        assert "sandbox.invalid/partition" in held.failure.message
+
+
+def test_18_a_pull_that_fails_for_a_while(task, ipu_sandbox, namespace):
+    ipu_sandbox.configure(namespace, pull_seconds=2)
+    assert task("true").hears("Back-off pulling image").results == [None]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words", "action"),
+    [
+        ({"image": "Bad/NAME"}, "InvalidImageName", "fail"),
+        ({"image": "ubuntu:24.04"}, "runs only sandbox.invalid/python", "fail"),
+        ({"command": ["no-such-program"]}, "executable file not found", "fail"),
+        ({"mounts": [{"secret": "absent"}], "timeouts": {"pod_error": 2}}, 'secret "absent" not found', "retry"),
+    ],
+)
+def test_18_a_pod_that_cannot_start(task, arguments, words, action):
+    stuck = task(**{"command": "true"} | arguments)
+    assert words in stuck.failure.message
+    assert (stuck.failure.action, stuck.runs, stuck.left_nothing) == (action, 0, True)
+
+
+def test_22_two_installations_share_a_namespace(task):
+    ids = {"dag_id": "Nächtlich_" + "x" * 200, "task_id": "Ünï.Train_", "run_id": "manual__2026-01-01T00:00:00+00:00", "map_index": 12345}
+    first, second = (task(GATED, owner=ids | {"installation": name}).hears("started") for name in "ab")
+    assert (first.release().results, second.release().results, first.runs) == ([42], [42], 2)
+
+
+def test_25_a_sidecar_does_not_decide(task, ipu_sandbox, namespace):
+    ipu_sandbox.configure(namespace, injects_sidecar=True)
+    assert task("echo mine; exit 5", restart_policy="Never").failure.last_lines == ["mine"]
+
+
+def test_a_failed_init_container_is_the_cause(task):
+    init = {"name": "fetch", "image": "sandbox.invalid/python", "command": ["sh", "-c", "echo no data; exit 9"]}
+    failure = task("true", restart_policy="Never", pod_template={"spec": {"initContainers": [init]}}).failure
+    assert (failure.exit_code, failure.last_lines) == (9, ["no data"])
+
+
+def test_inference_gives_each_instances_result_in_order(task, ipu_sandbox, namespace):
+    ipu_sandbox.configure(namespace, reuses_pod_names=False)
+    command = 'n=${HOSTNAME#*-worker-}; [ $n = 1 ] && exit 1; echo ${n%-r*} > $IPU_RESULT_FILE'
+    assert task(command, instances=11).results == list(range(11))
+
+
+def test_secrets_and_config_maps_arrive_as_env_and_files(task, ipu_sandbox, namespace):
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"A": "1", "B": "2"}}
+    apply(ipu_sandbox, namespace, secret, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "plan"}, "data": {"c": "3"}})
+    mounts = [{"secret": "keys"}, {"secret": "keys", "env": {"OTHER": "B"}}, {"config_map": "plan", "path": "/etc/plan"}]
+    assert task("echo [$A,$OTHER,$(cat /etc/plan/c)] > $IPU_RESULT_FILE", mounts=mounts).results == [[1, 2, 3]]

@@ -1,0 +1,83 @@
+"""Logs, results and arguments, through the real API server."""
+
+import pytest
+
+from airflow_ipu.runtime import podlog
+from tests.support import GATED, manifest
+
+REPORT = "import json, os, sys; print('::ipu-result::' + json.dumps([sys.argv[1:], os.environ['VALUE']]))"
+
+
+def python(code):
+    return ["python", "-c", code]
+
+
+@pytest.mark.parametrize("silent", [False, True], ids=["cut", "silent"])
+def test_23_every_line_comes_once_from_a_broken_stream(task, ipu_sandbox, namespace, silent):
+    ipu_sandbox.break_logs(namespace, after_bytes=20_011, silent=silent)
+    chatty = task(f"seq -f line%g 1000; {GATED}").hears("line400").release()
+    assert chatty.results == [42]
+    assert [line for line in chatty.lines if line.startswith("line")] == [f"line{n}" for n in range(1, 1001)]
+
+
+def test_a_quiet_stream_is_opened_again(task, monkeypatch):
+    monkeypatch.setattr(podlog, "SILENCE_SECONDS", 0.3)
+    quiet = task(f"echo first; sleep 1.5; {GATED}").hears("started").release()
+    assert (quiet.results, quiet.lines.count("first")) == ([42], 1)
+
+
+def test_24_odd_output_stays_readable(task):
+    code = r"""
+import sys
+out = sys.stdout.buffer
+out.write(b"bad \xff byte\n" + b"".join(b"\r%d%%" % n for n in range(100001)) + b"\n" + b"x" * 10_000_000 + b"\n")
+out.write(b"::group::mine\n\x1b[31mred\x1b[0m\r\nno newline")
+"""
+    odd = task(python(code))
+    assert odd.results == [None]
+    shown = odd.lines[odd.lines.index("bad \ufffd byte") :][1:6]
+    assert shown == ["100000%", "x" * 8192 + " [line cut at 8192 characters]", "::group:\u200b:mine", "red", "no newline"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("echo '{oops' > $IPU_RESULT_FILE", "is not valid JSON"),
+        (python("import json, os; json.dump(['x'] * 2000, open(os.environ['IPU_RESULT_FILE'], 'w'))"), "limit of 4096 bytes"),
+        (python("import os; open(os.environ['IPU_RESULT_FILE'], 'w').write('1' * 4200)"), "limit of 4096 bytes"),
+        (python("print('::ipu-result::' + '1' * 1100000)"), "larger than 1 MiB"),
+    ],
+)
+def test_26_an_unreadable_result_is_an_error_and_no_rerun(task, command, words):
+    spoilt = task(command)
+    assert words in spoilt.failure.message
+    assert (spoilt.failure.action, spoilt.retry().failure.code, spoilt.runs, spoilt.left_nothing) == ("fail", "bad_result", 1, True)
+
+
+def test_26_a_crash_outranks_its_broken_result(task):
+    assert task("echo '{oops' > $IPU_RESULT_FILE; exit 2", restart_policy="Never").failure.exit_code == 2
+
+
+def test_a_result_of_a_whole_mebibyte(task):
+    assert task(python("print('::ipu-result::\"' + 'x' * (2**20 - 2) + '\"')")).results == ["x" * (2**20 - 2)]
+
+
+def test_27_arguments_arrive_as_typed(task):
+    words = ["train.sh", "--format=json", "1.10", "$(HOME)", "$(VALUE)", "p$$w", "a b'\"", "", "é\n"]
+    assert task([*python(REPORT), *words], env={"VALUE": "p$$w$(GATE)$"}).results == [[words, "p$$w$(GATE)$"]]
+
+
+def test_a_manifest_keeps_kubernetes_expansion(task):
+    job = manifest()
+    job["spec"]["workers"]["template"]["spec"]["containers"][0] |= {
+        "command": [*python(REPORT), "$(VALUE)", "$$(VALUE)"],
+        "env": [{"name": "VALUE", "value": 7}],
+    }
+    assert task(manifest=job).results == [[["7", "$(VALUE)"], "7"]]
+
+
+def test_28_a_secret_that_the_job_prints_is_masked(task):
+    secret = "hun$ter2-$$"
+    leaky = task('echo "at $URL"; printf %s "$URL" > $IPU_RESULT_FILE; exit 1', env={"URL": f"db://u:{secret}@h"}, secret=secret, restart_policy="Never")
+    assert leaky.failure.last_lines == ["at db://u:***@h"]
+    assert "ter2" not in "".join(leaky.lines) + leaky.saved

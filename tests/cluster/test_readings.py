@@ -1,0 +1,96 @@
+"""The life cycle under every reading of what is unknown about the real controller."""
+
+import pytest
+
+from tests.cluster.harness import Task
+from airflow_ipu.testing import wait_for
+from tests.support import GATED, manifest, names
+
+READINGS = {
+    "plain": {},
+    "strange words": {"running_word": "Brewing", "failed_word": "Spilt"},
+    "failed between attempts": {"failed_between_attempts": True, "restart_seconds": 1.5},
+    "count after the pod": {"counts_restart_first": False, "failed_between_attempts": True},
+    "no restart without a launcher": {"restarts_without_launcher": False},
+    "new pod names": {"reuses_pod_names": False},
+    "remakes deleted pods": {"remakes_deleted_pods": True},
+    "unlabelled launcher": {"labels_launcher": False},
+    "frees on completion": {"frees_on_completion": True},
+    "slow finalizer": {"finalizer_seconds": 2},
+    "sidecar": {"injects_sidecar": True},
+    "listed codes stop": {"listed_codes_restart": False},
+}
+CRASH_ONCE = 'if [ -e "$GATE" ]; then echo ::ipu-result::42; else touch "$GATE"; echo oops; exit 3; fi'
+LAUNCHER = {"ipus": 2, "workers": 2, "poprun": {"interface": "lo"}}
+ONE_RANK = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || exit 0; '
+
+
+@pytest.fixture
+def under_every_reading(ipu_sandbox, new_namespace, tmp_path):
+    """The same task under each reading, side by side."""
+
+    def start(command, **arguments):
+        return {name: Task(ipu_sandbox, new_namespace(**reading), tmp_path, command, **arguments).start() for name, reading in READINGS.items()}
+
+    return start
+
+
+def test_success_runs_once_and_leaves_nothing(under_every_reading):
+    for reading, task in under_every_reading("echo hello; echo 42 > $IPU_RESULT_FILE").items():
+        assert (task.results, task.runs, task.ledger.restarts, task.left_nothing) == ([42], 1, 0, True), reading
+        assert task.lines.count("hello") == 1, reading
+
+
+@pytest.mark.parametrize(("prefix", "shape"), [("", {}), (ONE_RANK, LAUNCHER)], ids=["worker", "launcher"])
+def test_a_crash_is_restarted_on_the_last_allowed_attempt(under_every_reading, prefix, shape):
+    tasks = under_every_reading(prefix + CRASH_ONCE, restart_policy={"back_off_limit": 1}, timeouts={"restart_grace": 8}, **shape)
+    for reading, task in tasks.items():
+        assert (task.results, task.runs, task.ledger.restarts, task.left_nothing) == ([42], 2, 1, True), (reading, task.lines)
+        assert "Running, attempt 2 of 2" in task.lines, (reading, task.lines)
+
+
+def test_a_lasting_failure_uses_exactly_its_limit(under_every_reading):
+    for reading, task in under_every_reading("echo oops; exit 3", restart_policy={"back_off_limit": 2}).items():
+        failure = task.failure
+        assert (failure.exit_code, failure.reason, failure.last_lines) == (3, "Error", ["oops"]), reading
+        assert (task.runs, task.ledger.restarts, task.left_nothing) == (3, 2, True), (reading, task.lines)
+
+
+def test_listed_exit_codes_restart(under_every_reading):
+    for reading, task in under_every_reading(CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [3]}).items():
+        assert (task.results, task.runs) == ([42], 2), reading
+
+
+def test_other_exit_codes_do_not(under_every_reading):
+    for reading, task in under_every_reading(CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [4]}).items():
+        assert (task.failure.exit_code, task.ledger.submissions, task.left_nothing) == (3, 1, True), reading
+
+
+def test_11_an_evicted_pod_that_exits_0_is_no_success(under_every_reading):
+    tasks = under_every_reading(GATED, restart_policy="Never")
+    for task in tasks.values():
+        task.hears("started").fault("evict")
+    for task in tasks.values():
+        task.hears("started", 2).release()
+    for reading, task in tasks.items():
+        assert (task.results, task.runs, task.ledger.infra_restarts, task.left_nothing) == ([42], 2, 1, True), reading
+
+
+@pytest.mark.parametrize("reading", [{}, {"fails_when_short": True}, {"fails_when_short": True, "failed_word": "Spilt"}], ids=str)
+def test_a_job_short_of_ipus_waits_and_spends_no_restart(task, new_namespace, reading):
+    hog = task(GATED, ipus=64).hears("started")
+    short = task("true", namespace=new_namespace(**reading), restart_policy="Never", infra_restarts=0, timeouts={"restart_grace": 1})
+    short.hears("Queueing again" if reading else "Not enough IPUs (0 of 64 IPUs are free)")
+    hog.release()
+    assert (short.results, short.runs, short.ledger.restarts) == ([None], 1, 0)
+
+
+@pytest.mark.parametrize(("code", "reading"), [(0, {}), (3, {}), (3, {"failed_word": "Spilt", "frees_on_completion": True})], ids=str)
+def test_pods_cleaned_away_before_we_look(task, ipu_sandbox, namespace, code, reading):
+
+    def look_late(watch):
+        wait_for(lambda: ipu_sandbox.journal("container_ended", namespace) and not names(ipu_sandbox, namespace, "pods"))
+
+    ipu_sandbox.configure(namespace, **reading)
+    late = task(manifest=manifest(f"exit {code}", cleanPodPolicy="All"), before_wait=look_late)
+    assert (bool(late.outcome.failure), late.runs, late.left_nothing) == (bool(code), 1, True)

@@ -1,0 +1,91 @@
+from urllib.request import urlopen
+
+import pytest
+
+from airflow_ipu.core.options import Timeouts
+from airflow_ipu.core.records import JobRef
+from airflow_ipu.runtime import existing, removal
+from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.story import Audience
+from tests.cluster.harness import Killed, config_of, on_cluster
+from tests.support import apply, held, names, objects
+
+
+def server(version="one", before=""):
+    return f"{before}echo {version} > version; exec python -m http.server $IPU_SERVE_PORT"
+
+
+def ask(task):
+    assert task.outcome.failure is None, task.lines
+    with urlopen(f"{task.ledger.url}/version") as reply:
+        return reply.read().decode().strip()
+
+
+def scale(config, job, instances):
+    async def work(cluster):
+        found, view = await existing.locate(cluster, job)
+        return await follow(cluster, await existing.scale(cluster, found, view, instances, Timeouts(), None), Audience())
+
+    return on_cluster(config, work)
+
+
+def delete(config, job):
+    async def work(cluster):
+        watch = await removal.remove(cluster, (await existing.locate(cluster, job))[0], Timeouts())
+        return watch and (await follow(cluster, watch, Audience())).failure
+
+    return on_cluster(config, work)
+
+
+def ready_nodes(sandbox, namespace):
+    pods = objects(sandbox, namespace, "pods")
+    return [pod["spec"]["nodeName"] for pod in pods if pod["status"]["containerStatuses"][0]["ready"]]
+
+
+def test_serve_scale_and_delete(task, ipu_sandbox, namespace):
+    service, config = task(server(before="sleep 0.5; "), port=8000, instances=2, name="model"), config_of(ipu_sandbox)
+    assert (ask(service), len(set(ready_nodes(ipu_sandbox, namespace)))) == ("one", 2)
+    by_name = JobRef(conn_id="main", namespace=namespace, name="model")
+    for instances in (4, 1, 0, 1):
+        assert scale(config, by_name, instances).failure is None
+        assert len(set(ready_nodes(ipu_sandbox, namespace))) == instances
+    assert [delete(config, by_name), delete(config, service.ledger.job)] == [None, None]
+    assert service.left_nothing
+    assert names(ipu_sandbox, namespace, "services") == []
+
+
+@pytest.mark.parametrize("broken", ["exit 1", "exit 0", "sleep 600"])
+def test_a_failed_update_leaves_the_last_good_version(task, ipu_sandbox, namespace, broken):
+    good = task(server(), port=8000, name="model")
+    assert ask(good) == "one"
+    bad = task(broken, port=8000, name="model", restart_policy={"type": "Always", "back_off_limit": 1}, timeouts={"ready": 5})
+    assert bad.failure.code == ("start_timeout" if "sleep" in broken else "job_failed")
+    assert (ask(good), names(ipu_sandbox, namespace)) == ("one", [good.ledger.job.name])
+
+
+def test_an_update_takes_over_the_address(task, ipu_sandbox, namespace):
+    old = task(server(), port=8000, name="model")
+    assert ask(old) == "one"
+    new = task(server("two"), port=8000, name="model")
+    assert (ask(new), new.ledger.url, held(ipu_sandbox, namespace)) == ("two", old.ledger.url, 1)
+    assert delete(config_of(ipu_sandbox), old.ledger.job) is None
+    assert ask(new.retry(clear=True)) == "two"
+    assert names(ipu_sandbox, namespace) == [new.ledger.job.name]
+
+
+def test_1_a_retry_takes_over_a_starting_service(task):
+    def die(ledger):
+        if ledger.job.uid:
+            raise Killed
+
+    killed = task(server(), port=8000, before_save=die)
+    with pytest.raises(Killed):
+        _ = killed.outcome
+    assert (ask(killed.retry()), killed.runs) == ("one", 1)
+
+
+def test_someone_elses_service_is_not_taken(task, ipu_sandbox, namespace):
+    apply(ipu_sandbox, namespace, {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "model"}, "spec": {"ports": [{"port": 80}]}})
+    clashing = task(server(), port=8000, name="model")
+    assert "choose another name" in clashing.failure.message
+    assert clashing.left_nothing

@@ -1,0 +1,46 @@
+import atexit
+import os
+import secrets
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support import CRD, FAST
+
+# Before anything imports Airflow, which would otherwise write to the user's own home.
+os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-ipu-tests-")
+atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
+
+pytest_plugins = ["airflow_ipu.testing"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker has the live Airflow, and the other has the rest.
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("airflow" if "airflow_live" in item.nodeid else "rest"))
+
+
+@pytest.fixture(scope="session")
+def ipu_sandbox_options():
+    return {"crd": CRD if CRD.exists() else None}
+
+
+@pytest.fixture(scope="session")
+def new_namespace(ipu_sandbox):
+    def make(**readings):
+        name = f"test-{secrets.token_hex(4)}"
+        ipu_sandbox.kubectl("create", "namespace", name)
+        ipu_sandbox.configure(name, **FAST | readings)
+        return name
+
+    return make
+
+
+@pytest.fixture
+def namespace(new_namespace, ipu_sandbox):
+    yield (name := new_namespace())
+    ipu_sandbox.heal()
+    ipu_sandbox.configure(name, finalizer_seconds=0, answer_seconds=0)
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", name)

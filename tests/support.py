@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CONTRACT = ROOT.parent / "shared/contract"
+CRD = CONTRACT / "graphcore.ai_ipujobs.yaml"
+needs_contract = pytest.mark.skipif(not CRD.exists(), reason="Graphcore's CRD and manifests are not beside the checkout")
+
+IMAGE = "sandbox.invalid/python"
+FAST = {"partition_seconds": 0.1, "restart_seconds": 0.5}
+# Waits for the test to make the file `go`, and exits 0 on SIGTERM, as careful training code does.
+GATED = """trap 'exit 0' TERM; echo started; until [ -e "$GATE" ]; do sleep 0.1; done; echo 42 > $IPU_RESULT_FILE"""
+
+
+def names(sandbox, namespace, kind="ipujobs"):
+    return [item["metadata"]["name"] for item in objects(sandbox, namespace, kind)]
+
+
+def objects(sandbox, namespace, kind="ipujobs"):
+    return json.loads(sandbox.kubectl("get", kind, "-n", namespace, "-o", "json"))["items"]
+
+
+def runs(sandbox, namespace):
+    """How many times the work was started, by the cluster's own account."""
+    started = sandbox.journal("container_started", namespace)
+    launchers = [entry for entry in started if entry["container"] == "launcher"]
+    return len(launchers or [entry for entry in started if entry["container"] != "mesh"])
+
+
+def held(sandbox, namespace):
+    """The IPUs that the namespace holds, by the cluster's own account."""
+    signs = {"partition_made": 1, "partition_freed": -1}
+    return sum(signs[entry["event"]] * entry["ipus"] for entry in sandbox.journal(None, namespace) if entry["event"] in signs)
+
+
+def manifest(command="true", name="job", **spec):
+    container = {"name": "main", "image": IMAGE, "command": ["sh", "-c", command]}
+    spec = {"jobInstances": 1, "ipusPerJobInstance": "1", "workers": {"template": {"spec": {"containers": [container]}}}, **spec}
+    return {"apiVersion": "graphcore.ai/v1alpha1", "kind": "IPUJob", "metadata": {"name": name}, "spec": spec}
+
+
+def apply(sandbox, namespace, *items):
+    sandbox.kubectl("apply", "--validate=false", "-n", namespace, "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
