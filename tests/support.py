@@ -6,7 +6,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 CONTRACT = ROOT.parent / "shared/contract"
 CRD = CONTRACT / "graphcore.ai_ipujobs.yaml"
-needs_contract = pytest.mark.skipif(not CRD.exists(), reason="Graphcore's CRD and manifests are not beside the checkout")
+needs_contract = pytest.mark.skipif(
+    not CRD.exists(), reason="Graphcore's CRD and manifests are not beside the checkout"
+)
 
 IMAGE = "sandbox.invalid/python"
 FAST = {"partition_seconds": 0.1, "restart_seconds": 0.5}
@@ -32,14 +34,29 @@ def runs(sandbox, namespace):
 def held(sandbox, namespace):
     """The IPUs that the namespace holds, by the cluster's own account."""
     signs = {"partition_made": 1, "partition_freed": -1}
-    return sum(signs[entry["event"]] * entry["ipus"] for entry in sandbox.journal(None, namespace) if entry["event"] in signs)
+    return sum(
+        signs[entry["event"]] * entry["ipus"] for entry in sandbox.journal(None, namespace) if entry["event"] in signs
+    )
 
 
 def manifest(command="true", name="job", **spec):
     container = {"name": "main", "image": IMAGE, "command": ["sh", "-c", command]}
-    spec = {"jobInstances": 1, "ipusPerJobInstance": "1", "workers": {"template": {"spec": {"containers": [container]}}}, **spec}
+    spec = {
+        "jobInstances": 1,
+        "ipusPerJobInstance": "1",
+        "workers": {"template": {"spec": {"containers": [container]}}},
+        **spec,
+    }
     return {"apiVersion": "graphcore.ai/v1alpha1", "kind": "IPUJob", "metadata": {"name": name}, "spec": spec}
 
 
 def apply(sandbox, namespace, *items):
-    sandbox.kubectl("apply", "--validate=false", "-n", namespace, "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    sandbox.kubectl(
+        "apply",
+        "--validate=false",
+        "-n",
+        namespace,
+        "-f",
+        "-",
+        stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
+    )

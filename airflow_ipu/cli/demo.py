@@ -47,9 +47,7 @@ def demo(arguments: Namespace) -> None:
             lines = [line for task in failed for line in run.log(task["task_id"], task["map_index"])[-20:]]
             raise CommandFailed("\n".join(["The DAG failed.", *lines]))
         wait_for(lambda: sandbox.status()["free"] == 64, "the IPUs to be free", 30)
-        say(
-            f"\nRestarts: {restarts}. Accuracy: {accuracy:.1%}. All 64 IPUs are free again."
-        )
+        say(f"\nRestarts: {restarts}. Accuracy: {accuracy:.1%}. All 64 IPUs are free again.")
 
 
 def _narrate(run: DagRun, say: Callable[[str], None]) -> None:

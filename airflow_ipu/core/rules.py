@@ -58,7 +58,8 @@ DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
     _rule(
         "retry",
         "The program could not attach to its IPUs. Check that it does not ask for them twice.",
-        log_pattern=r"Failed to acquire (\d+ IPU|device)|(Failed to|Could not) attach to device|find an available device",
+        log_pattern=r"Failed to acquire (\d+ IPU|device)|(Failed to|Could not) attach to device"
+        r"|find an available device",
     ),
 )
 

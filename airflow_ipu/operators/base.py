@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from airflow_ipu.runtime.story import Audience
 
 T = TypeVar("T")
-# A deferral costs a few seconds itself, so a deletion or a pause gets this long on the worker first.
+# A deferral costs a few seconds itself, so a wait that is often short gets this long on the worker first.
 BRIEF_WAIT = 3
 
 
@@ -165,16 +165,15 @@ class IPUBaseOperator(BaseOperator):
     async def _wait(self, clusters: Clusters, watch: Watch, context: Any) -> Outcome | None:
         """The outcome of `watch`, or None if the triggerer should wait for it."""
         from airflow_ipu.runtime.follow import follow
-        from airflow_ipu.runtime.story import Audience
 
         cluster = await clusters.get(watch.job.conn_id)
         if not self.deferrable:
             return await self._follow_here(cluster, watch, context)
-        if watch.goal != "gone" and not (watch.goal == "pause" and watch.interval <= BRIEF_WAIT):
+        if watch.goal in ("finished", "ready") or (watch.goal == "pause" and watch.interval > BRIEF_WAIT):
             return None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(BRIEF_WAIT + 0.1):
-                return await follow(cluster, watch, Audience(say=lambda line: None))
+                return await follow(cluster, watch, self._audience)
         return None
 
     async def _follow_here(self, cluster: Any, watch: Watch, context: Any) -> Outcome:
@@ -218,7 +217,11 @@ class IPUBaseOperator(BaseOperator):
         from airflow_ipu.triggers import IPUTrigger
 
         if isinstance(next_step, Watch):
-            self.defer(trigger=IPUTrigger(next_step.model_dump_json()), method_name="execute_complete", kwargs=carried)
+            self.defer(
+                trigger=IPUTrigger(next_step.model_dump_json(), time.time()),
+                method_name="execute_complete",
+                kwargs=carried,
+            )
         if next_step.failure:
             raise error_for(next_step.failure)
         return next_step

@@ -62,6 +62,7 @@ class _Job:
         return self.raw["spec"]
 
     async def _live(self) -> None:
+        self.world.record("job_created", self.raw)
         work = self.world.spawn(self._run())
         await self.changed.until(lambda: not self.exists or self.raw["metadata"].get("deletionTimestamp"))
         self.world.record("job_deleted", self.raw)

@@ -137,7 +137,10 @@ class LocalAirflow:
 
     def api(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         """Airflow's REST API. None for a 404."""
-        response = self._http.request(method, f"/api/v2{path}", json=body, params=params)
+        for _ in range(4):
+            # A busy SQLite shows as a 500, with nothing changed.
+            if (response := self._http.request(method, f"/api/v2{path}", json=body, params=params)).status_code != 500:
+                break
         if response.is_error and response.status_code != 404:
             raise SandboxError(f"{method} {path} got {response.status_code}: {response.text[:500]}")
         return response.json() if response.is_success and response.content else None

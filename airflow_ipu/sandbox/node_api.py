@@ -65,9 +65,9 @@ async def serve_exec(nodes: Nodes, reader: asyncio.StreamReader, writer: asyncio
     with contextlib.closing(writer), contextlib.suppress(OSError):
         request = json.loads(await reader.readline())
         pod = nodes.find(request["namespace"], request["pod"])
-        if pod is None or "running" not in pod.containers[-1].state:
+        if pod is None or "running" not in (worker := pod.containers[-1]).state or not worker.launch:
             return
-        process = await pod.containers[-1].spawn(request["argv"], asyncio.subprocess.PIPE)
+        process = await worker.spawn(list(map(worker.launch.local, request["argv"])), asyncio.subprocess.PIPE)
         assert process.stdout
         held = b""
         while chunk := await process.stdout.read(65536):

@@ -9,6 +9,7 @@ import base64
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class Launch:
     env: dict[str, str]
     folder: Path
     termination_log: Path
+    # Rewrites the mount paths in a text.
+    local: Callable[[str], str]
 
 
 def install_image(folder: Path) -> None:
@@ -87,6 +90,7 @@ class PodSetup:
             base | {name: local(value) for name, value in env.items()},
             working if inside else folder,
             termination_log,
+            local,
         )
 
     async def _data(self, kind: str, name: str, optional: bool = False) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
 from airflow_ipu import compat, settings
 from airflow_ipu.core.naming import digest
+from airflow_ipu.triggers.loading import load_runtime
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome
@@ -35,6 +36,7 @@ class IPUJobFinishedTrigger(BaseEventTrigger):
         return "airflow_ipu.triggers.IPUJobFinishedTrigger", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        await load_runtime()
         from airflow_ipu.hooks import off_loop, shared_clusters
         from airflow_ipu.runtime.finishes import Finishes
 

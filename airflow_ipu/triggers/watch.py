@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,25 +15,33 @@ from airflow_ipu.core.history import History
 from airflow_ipu.core.naming import HELD_ANNOTATION
 from airflow_ipu.core.reaping import CLEARED, ENDED
 from airflow_ipu.core.records import Failure, Outcome, Watch
+from airflow_ipu.triggers.loading import load_runtime
 
 if TYPE_CHECKING:
     from airflow_ipu.runtime.cluster import Cluster
 
 # The worker deletes the job too, so the trigger does not wait out an outage for it.
 RELEASE_SECONDS = 5
+# If a task is queued again before the scheduler has heard that its worker exited, the scheduler fails it.
+SHORTEST_DEFERRAL = 8
 _cancellations: set[asyncio.Task[None]] = set()
 
 
 class IPUTrigger(BaseTrigger):
-    def __init__(self, watch: str) -> None:
+    def __init__(self, watch: str, deferred_at: float = 0) -> None:
         super().__init__()
+        self.deferred_at = deferred_at
         self.watch = Watch.model_validate_json(watch)
         self._fired = False
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_ipu.triggers.IPUTrigger", {"watch": self.watch.model_dump_json()}
+        return "airflow_ipu.triggers.IPUTrigger", {
+            "watch": self.watch.model_dump_json(),
+            "deferred_at": self.deferred_at,
+        }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        await load_runtime()
         from airflow_ipu.hooks import shared_clusters
         from airflow_ipu.kube.errors import KubeError
 
@@ -42,6 +51,8 @@ class IPUTrigger(BaseTrigger):
         except KubeError as error:
             # An exception would reach the worker without its type.
             outcome = Outcome(goal=self.watch.goal, failure=Failure(code="cluster", message=str(error)))
+        if self.task_instance is not None:
+            await asyncio.sleep(min(self.deferred_at + SHORTEST_DEFERRAL - time.time(), SHORTEST_DEFERRAL))
         self._fired = True
         yield TriggerEvent({"outcome": outcome.model_dump_json(exclude_defaults=True)})
 

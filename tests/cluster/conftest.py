@@ -4,7 +4,6 @@ import pytest
 
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.runtime.cluster import ClusterConfig
-
 from tests.cluster.harness import Task, kubeconfig
 
 

@@ -67,7 +67,13 @@ class Task:
     def __init__(self, sandbox, namespace, folder, command, **arguments):
         self.sandbox, self.namespace, self.gate = sandbox, namespace, folder / f"gate-{secrets.token_hex(4)}"
         self.lines, self.saved = [], None
-        ids = {"installation": "test", "dag_id": "dag", "run_id": secrets.token_hex(4), "task_id": "task", "try_id": "1"}
+        ids = {
+            "installation": "test",
+            "dag_id": "dag",
+            "run_id": secrets.token_hex(4),
+            "task_id": "task",
+            "try_id": "1",
+        }
         self.owner = Owner(**ids | arguments.pop("owner", {}))
         self.configs = {"main": config_of(sandbox)} | arguments.pop("configs", {})
         self.timeout, self.secret = arguments.pop("execution_timeout", None), arguments.pop("secret", None)
@@ -76,7 +82,9 @@ class Task:
         self.before_wait = arguments.pop("before_wait", lambda watch: None)
         self.after_wait = arguments.pop("after_wait", lambda outcome: None)
         arguments["timeouts"] = QUICK | arguments.get("timeouts", {})
-        options = validated(RunOptions, {name: arguments.pop(name) for name in RunOptions.model_fields if name in arguments})
+        options = validated(
+            RunOptions, {name: arguments.pop(name) for name in RunOptions.model_fields if name in arguments}
+        )
         if "manifest" in arguments:
             self.plan = plan_manifest(clean_manifest(arguments["manifest"], 64), options, self.owner, "main", namespace)
         else:
@@ -90,7 +98,9 @@ class Task:
 
     def retry(self, clear=False):
         number = self.owner.try_number + 1
-        self.owner = self.owner.model_copy(update={"try_number": number, "try_id": str(number), "max_tries": self.owner.max_tries + clear})
+        self.owner = self.owner.model_copy(
+            update={"try_number": number, "try_id": str(number), "max_tries": self.owner.max_tries + clear}
+        )
         self.before_save = lambda ledger: None
         return self.start()
 
@@ -203,13 +213,17 @@ def meddler(sandbox, meddle):
 
     server = Background(serve())
     try:
-        yield lambda token="token": ClusterConfig(Source(text=kubeconfig({"server": address.result(30)}, {"token": token})))
+        yield lambda token="token": ClusterConfig(
+            Source(text=kubeconfig({"server": address.result(30)}, {"token": token}))
+        )
     finally:
         server.kill()
 
 
 def status(code, message, reason="", headers=None, **more):
-    return web.json_response({"kind": "Status", "code": code, "message": message, "reason": reason, **more}, status=code, headers=headers)
+    return web.json_response(
+        {"kind": "Status", "code": code, "message": message, "reason": reason, **more}, status=code, headers=headers
+    )
 
 
 def kubeconfig(cluster, user, **context):

@@ -14,7 +14,11 @@ GPU = {"after": 1, "accelerator": "nvidia", "image": IMAGE}
 
 def sense(cluster, ipus, partitions=1):
     job, now = JobRef(conn_id="main", namespace=""), time.time()
-    return follow(cluster, Watch(job=job, goal="capacity", since=now, deadline=now, ipus=ipus, instances=partitions, interval=5), Audience())
+    return follow(
+        cluster,
+        Watch(job=job, goal="capacity", since=now, deadline=now, ipus=ipus, instances=partitions, interval=5),
+        Audience(),
+    )
 
 
 @pytest.mark.parametrize("by_url", [False, True], ids=["service proxy", "url"])
@@ -54,7 +58,10 @@ def test_jobs_run_without_the_proxy(task, ipu_sandbox):
 def test_fallbacks_are_tried_in_order_and_one_at_a_time(task, ipu_sandbox, new_namespace):
     task(GATED, ipus=32).hears("started")
     here, there = new_namespace(finalizer_seconds=1), new_namespace()
-    choices = [GPU | {"count": 99}, {"after": 1, "ipus": 8, "kubernetes_conn_id": "other", "command": "echo 8 > $IPU_RESULT_FILE"}]
+    choices = [
+        GPU | {"count": 99},
+        {"after": 1, "ipus": 8, "kubernetes_conn_id": "other", "command": "echo 8 > $IPU_RESULT_FILE"},
+    ]
     leftovers = []
 
     def note_leftovers(watch):
@@ -69,6 +76,11 @@ def test_fallbacks_are_tried_in_order_and_one_at_a_time(task, ipu_sandbox, new_n
 
 def test_a_plain_pod_keeps_the_same_promises(task, ipu_sandbox, namespace):
     command = f'[ -e "$GATE.crashed" ] || {{ touch "$GATE.crashed"; exit 1; }}; {GATED}'
-    gpu = task("true", ipus=128, fallback=[GPU | {"command": command}]).hears("started").fault("evict").hears("started", 2)
+    gpu = (
+        task("true", ipus=128, fallback=[GPU | {"command": command}])
+        .hears("started")
+        .fault("evict")
+        .hears("started", 2)
+    )
     assert (gpu.release().results, gpu.runs, gpu.ledger.policy_restarts, gpu.ledger.infra_restarts) == ([42], 3, 1, 1)
     assert names(ipu_sandbox, namespace, "pods") == []

@@ -18,11 +18,20 @@ from tests.support import GATED, IMAGE, apply, manifest, names
 
 
 def cli(*arguments, **env):
-    return subprocess.run([sys.executable, "-m", "airflow_ipu", *map(str, arguments)], env=os.environ | env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "airflow_ipu", *map(str, arguments)],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
 
 
 def connection(config):
-    return {"AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps({"conn_type": "kubernetes", "extra": {"kube_config": config.source.text}})}
+    return {
+        "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(
+            {"conn_type": "kubernetes", "extra": {"kube_config": config.source.text}}
+        )
+    }
 
 
 def test_the_printed_role_is_what_doctor_asks_for_and_is_enough(task, ipu_sandbox, namespace, account):
@@ -39,7 +48,11 @@ def test_the_printed_role_is_what_doctor_asks_for_and_is_enough(task, ipu_sandbo
     evicted = task(GATED, configs=configs, keep="always").hears("started").fault("evict").hears("started", 2)
     assert evicted.release().results == [42]
     service = task(server(), port=8000, configs=configs)
-    assert (ask(service), scale(account(), service.ledger.job, 2).failure, delete(account(), service.ledger.job)) == ("one", None, None)
+    assert (ask(service), scale(account(), service.ledger.job, 2).failure, delete(account(), service.ledger.job)) == (
+        "one",
+        None,
+        None,
+    )
 
 
 PLAIN = Readings().model_dump(exclude={"remakes_deleted_pods", "injects_sidecar"})
@@ -73,20 +86,30 @@ def test_render_asks_the_server(ipu_sandbox, namespace, tmp_path):
 
 
 def test_a_missing_connection_is_never_another_cluster(ipu_sandbox):
-    assert "'pod64' is not defined" in cli("doctor", "--conn-id", "pod64", KUBECONFIG=str(ipu_sandbox.kubeconfig)).stderr
+    assert (
+        "'pod64' is not defined" in cli("doctor", "--conn-id", "pod64", KUBECONFIG=str(ipu_sandbox.kubeconfig)).stderr
+    )
 
 
 def test_sandbox_up_kubectl_and_down(tmp_path):
-    home, user = tmp_path / "box", {"AIRFLOW_HOME": str(tmp_path / "airflow"), "KUBECONFIG": str(tmp_path / "kubeconfig")}
+    home, user = (
+        tmp_path / "box",
+        {"AIRFLOW_HOME": str(tmp_path / "airflow"), "KUBECONFIG": str(tmp_path / "kubeconfig")},
+    )
     with Sandbox(home) as sandbox:
-        assert "4 of 4 IPUs" in cli("sandbox", "up", "--home", home, "--ipus", 4, "--reading", "partition_seconds=0", **user).stdout
+        assert (
+            "4 of 4 IPUs"
+            in cli("sandbox", "up", "--home", home, "--ipus", 4, "--reading", "partition_seconds=0", **user).stdout
+        )
         apply(sandbox, "default", manifest("echo one; sleep 1; echo two"))
         wait_for(lambda: "Running" in sandbox.kubectl("get", "pods") or "Completed" in sandbox.kubectl("get", "pods"))
         assert sandbox.kubectl("logs", "-f", "job-worker-0") == "one\ntwo\n"
         wait_for(lambda: "All instances done" in sandbox.kubectl("get", "ipujobs"))
         daemon = psutil.Process(json.loads((home / "sandbox.json").read_text())["pid"])
         family = [daemon, *daemon.children(recursive=True)]
-        listening = {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
+        listening = {
+            each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"
+        }
         assert listening == {"127.0.0.1"}
         assert cli("sandbox", "down", "--home", home).returncode == 0
     assert not [process for process in family if process.is_running() and process.status() != "zombie"]
@@ -94,7 +117,9 @@ def test_sandbox_up_kubectl_and_down(tmp_path):
     assert list(tmp_path.iterdir()) == [home]
 
 
-@pytest.mark.parametrize(("env", "words"), [({"AIRFLOW_IPU_SANDBOX_BIN": "/nowhere"}, "has no etcd"), ({}, "is not a sandbox's folder")])
+@pytest.mark.parametrize(
+    ("env", "words"), [({"AIRFLOW_IPU_SANDBOX_BIN": "/nowhere"}, "has no etcd"), ({}, "is not a sandbox's folder")]
+)
 def test_sandbox_refuses_clearly(tmp_path, env, words):
     (tmp_path / "precious").touch()
     assert words in cli("sandbox", "up", "--home", tmp_path, **env).stderr

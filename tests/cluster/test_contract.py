@@ -1,5 +1,7 @@
 """Our objects against Graphcore's real CRD, and real manifests."""
 
+import json
+
 import pytest
 import yaml
 
@@ -21,13 +23,20 @@ def real():
 def facts(node):
     if isinstance(node, dict):
         return {key: facts(value) for key, value in node.items() if key not in ("description", "template", "pattern")}
-    return sorted(map(str, map(facts, node))) if isinstance(node, list) else node
+    return (
+        sorted(map(facts, node), key=lambda each: json.dumps(each, sort_keys=True)) if isinstance(node, list) else node
+    )
 
 
 def stored(sandbox, namespace, tmp_path, command=None, **arguments):
     task = Task(sandbox, namespace, tmp_path, command, **arguments)
-    body = task.plan.submission(task.plan.choices[-1], "job", Ledger(owner=task.owner, waiting_since=0), lambda text, name: text)
-    return on_cluster(config_of(sandbox), lambda cluster: cluster.client.create(collection(namespace, body["kind"]), body, dry_run=True))
+    body = task.plan.submission(
+        task.plan.choices[-1], "job", Ledger(owner=task.owner, waiting_since=0), lambda text, name: text
+    )
+    return on_cluster(
+        config_of(sandbox),
+        lambda cluster: cluster.client.create(collection(namespace, body["kind"]), body, dry_run=True),
+    )
 
 
 def contains(whole, part):
@@ -54,7 +63,10 @@ def test_the_offline_check_knows_exactly_the_real_fields(real):
 
 @pytest.mark.parametrize("file", sorted(CONTRACT.glob("manifests/*.yaml")), ids=lambda file: file.stem)
 def test_real_manifests_are_stored_intact(ipu_sandbox, namespace, tmp_path, file):
-    assert contains(stored(ipu_sandbox, namespace, tmp_path, manifest=file.read_text())["spec"], yaml.safe_load(file.read_text())["spec"])
+    assert contains(
+        stored(ipu_sandbox, namespace, tmp_path, manifest=file.read_text())["spec"],
+        yaml.safe_load(file.read_text())["spec"],
+    )
 
 
 def test_a_job_with_every_option_is_accepted(ipu_sandbox, namespace, tmp_path):
@@ -73,23 +85,38 @@ def test_a_job_with_every_option_is_accepted(ipu_sandbox, namespace, tmp_path):
     }
     spec = stored(ipu_sandbox, namespace, tmp_path, "train", **options)["spec"]
     assert spec["restartPolicy"] == {"type": "ExitCode", "backOffLimit": 3, "exitCodes": "1,128-255"}
-    assert (spec["interactive"], spec["workersPerJobInstance"], spec["modelReplicasPerWorker"]) == ({"ttl": 60}, "2", "8")
-    expected = {"priorityClassName": "high", "serviceAccountName": "trainer", "nodeSelector": {"vipu": "2"}, "imagePullSecrets": [{"name": "registry"}]}
+    assert (spec["interactive"], spec["workersPerJobInstance"], spec["modelReplicasPerWorker"]) == (
+        {"ttl": 60},
+        "2",
+        "8",
+    )
+    expected = {
+        "priorityClassName": "high",
+        "serviceAccountName": "trainer",
+        "nodeSelector": {"vipu": "2"},
+        "imagePullSecrets": [{"name": "registry"}],
+    }
     assert contains(spec["workers"]["template"]["spec"], expected)
 
 
 @pytest.mark.parametrize("accelerator", ["nvidia", "amd", "tpu", "c600"])
 def test_each_accelerators_pod_is_accepted(ipu_sandbox, namespace, tmp_path, accelerator):
-    pod = stored(ipu_sandbox, namespace, tmp_path, "true", fallback=[{"accelerator": accelerator, "image": IMAGE, "count": 2}])
+    pod = stored(
+        ipu_sandbox, namespace, tmp_path, "true", fallback=[{"accelerator": accelerator, "image": IMAGE, "count": 2}]
+    )
     assert list(pod["spec"]["containers"][0]["resources"]["limits"].values()) == ["2"]
 
 
 def test_the_real_cluster_example_is_accepted(ipu_sandbox, namespace):
-    from airflow_ipu.core.naming import Owner
     from airflow_ipu.examples.real_cluster import fit_line
+
+    from airflow_ipu.core.naming import Owner
 
     operator, owner = fit_line(5).operator, Owner.nobody()
     plan = operator._plan(operator._options(), owner, None)
     body = plan.submission(plan.choices[0], "job", Ledger(owner=owner, waiting_since=0), lambda text, name: text)
-    job = on_cluster(config_of(ipu_sandbox), lambda cluster: cluster.client.create(collection(namespace, "IPUJob"), body, dry_run=True))
+    job = on_cluster(
+        config_of(ipu_sandbox),
+        lambda cluster: cluster.client.create(collection(namespace, "IPUJob"), body, dry_run=True),
+    )
     assert job["spec"]["workers"]["template"]["spec"]["containers"][0]["image"] == "graphcore/pytorch:3.3.0"

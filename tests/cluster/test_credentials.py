@@ -97,7 +97,11 @@ def test_20_a_plugin_runs_only_when_its_token_is_rejected(cluster_entry, token, 
 
 @pytest.mark.parametrize(
     ("code", "words"),
-    [("exit('please log in')", "exited with 1: please log in"), ("import time; time.sleep(600)", "no answer in 1 s"), ("print(1)", "ExecCredential")],
+    [
+        ("exit('please log in')", "exited with 1: please log in"),
+        ("import time; time.sleep(600)", "no answer in 1 s"),
+        ("print(1)", "ExecCredential"),
+    ],
 )
 def test_a_broken_plugin_is_named(cluster_entry, monkeypatch, code, words):
     monkeypatch.setattr(credentials, "PLUGIN_SECONDS", 1 if "sleep" in code else 60)
@@ -107,18 +111,31 @@ def test_a_broken_plugin_is_named(cluster_entry, monkeypatch, code, words):
 
 def test_client_certificates_inline_and_from_a_plugin(ipu_sandbox, cluster_entry):
     signer = serialization.load_pem_private_key((ipu_sandbox.home / "signing.key").read_bytes(), None)
-    key, now, name, pem = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC), x509.Name.from_rfc4514_string, serialization.Encoding.PEM
-    builder = x509.CertificateBuilder(name("CN=sandbox-clients"), name("CN=carrier"), key.public_key(), 2, now - timedelta(1), now + timedelta(1))
+    key, now, name, pem = (
+        ec.generate_private_key(ec.SECP256R1()),
+        datetime.now(UTC),
+        x509.Name.from_rfc4514_string,
+        serialization.Encoding.PEM,
+    )
+    builder = x509.CertificateBuilder(
+        name("CN=sandbox-clients"), name("CN=carrier"), key.public_key(), 2, now - timedelta(1), now + timedelta(1)
+    )
     certificate = builder.sign(signer, hashes.SHA256()).public_bytes(pem)
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    user = {"client-certificate-data": base64.b64encode(certificate).decode(), "client-key-data": base64.b64encode(private).decode()}
+    user = {
+        "client-certificate-data": base64.b64encode(certificate).decode(),
+        "client-key-data": base64.b64encode(private).decode(),
+    }
     reply = json.dumps({"status": {"clientCertificateData": certificate.decode(), "clientKeyData": private.decode()}})
     for each in (user, user, plugin(f"print({reply!r})")):
         assert whoami(text=kubeconfig(cluster_entry, each)) == "carrier"
 
 
 def test_tls_server_name(cluster_entry, token):
-    assert whoami(text=kubeconfig(cluster_entry | {"tls-server-name": "kubernetes.default"}, {"token": token})) == "airflow"
+    assert (
+        whoami(text=kubeconfig(cluster_entry | {"tls-server-name": "kubernetes.default"}, {"token": token}))
+        == "airflow"
+    )
     with pytest.raises(CredentialsError, match="not trusted"):
         whoami(text=kubeconfig(cluster_entry | {"tls-server-name": "other.invalid"}, {"token": token}))
 
@@ -143,18 +160,24 @@ def proxy():
 
 
 @pytest.mark.parametrize(
-    ("in_kubeconfig", "no_proxy", "used"), [(True, "", 1), (False, "", 1), (False, "a.invalid,127.0.0.1", 0), (False, "127.0.0.0/8", 0)]
+    ("in_kubeconfig", "no_proxy", "used"),
+    [(True, "", 1), (False, "", 1), (False, "a.invalid,127.0.0.1", 0), (False, "127.0.0.0/8", 0)],
 )
 def test_proxies(cluster_entry, token, proxy, monkeypatch, in_kubeconfig, no_proxy, used):
     url, tunnels = proxy
     for name, value in {"HTTPS_PROXY": "" if in_kubeconfig else url, "NO_PROXY": no_proxy}.items():
         monkeypatch.setenv(name, value)
         monkeypatch.delenv(name.lower(), raising=False)
-    assert whoami(text=kubeconfig(cluster_entry | ({"proxy-url": url} if in_kubeconfig else {}), {"token": token})) == "airflow"
+    assert (
+        whoami(text=kubeconfig(cluster_entry | ({"proxy-url": url} if in_kubeconfig else {}), {"token": token}))
+        == "airflow"
+    )
     assert len(tunnels) == used
 
 
-@pytest.mark.parametrize("text", ["users: [{token: hunter2", '{"users": [{"name": "a", "user": {"token": "hunter2"}}]}'])
+@pytest.mark.parametrize(
+    "text", ["users: [{token: hunter2", '{"users": [{"name": "a", "user": {"token": "hunter2"}}]}']
+)
 def test_a_broken_kubeconfig_is_not_quoted(text):
     with pytest.raises(CredentialsError) as caught:
         whoami(text=text)

@@ -32,7 +32,7 @@ def test_1_a_killed_worker_is_followed_by_a_retry_that_repeats_nothing(task, mom
 
 
 def test_a_retry_after_a_failure_runs_again_with_the_same_checkpoints(task):
-    command = 'ls $IPU_CHECKPOINT_DIR/half || { touch $IPU_CHECKPOINT_DIR/half; exit 1; }'
+    command = "ls $IPU_CHECKPOINT_DIR/half || { touch $IPU_CHECKPOINT_DIR/half; exit 1; }"
     failed = task(command, restart_policy="Never", storage={"claim": "models"}, keep="on_failure")
     assert failed.failure.exit_code == 1
     assert not failed.left_nothing
@@ -59,11 +59,15 @@ def test_9_a_deadline_that_the_job_met_is_no_failure(task, ipu_sandbox, namespac
     def look_late(watch):
         wait_for(lambda: ipu_sandbox.journal("container_ended", namespace) and time.time() > (watch.deadline or 0) + 1)
 
-    assert task("echo 1 > $IPU_RESULT_FILE", execution_timeout=3, timeouts={"partition": 2}, before_wait=look_late).results == [1]
+    assert task(
+        "echo 1 > $IPU_RESULT_FILE", execution_timeout=3, timeouts={"partition": 2}, before_wait=look_late
+    ).results == [1]
 
 
 def test_10_the_job_may_vanish_before_the_worker_resumes(task, ipu_sandbox, namespace):
-    vanishing = task("echo ::ipu-result::7", after_wait=lambda _: ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace))
+    vanishing = task(
+        "echo ::ipu-result::7", after_wait=lambda _: ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace)
+    )
     assert (vanishing.results, vanishing.runs) == ([7], 1)
 
 
@@ -84,7 +88,11 @@ def test_11_an_eviction_while_nothing_watched(task, ipu_sandbox, namespace, fini
 
 @pytest.mark.parametrize("fault", ["preempt", "delete-pod", "lose-node", "fail-partition"])
 def test_12_infrastructure_faults_are_restarted_with_no_policy(task, fault):
-    hit = task(GATED, restart_policy="Never", pod_template=SHORT_GRACE, timeouts={"restart_grace": 1}).hears("started").fault(fault)
+    hit = (
+        task(GATED, restart_policy="Never", pod_template=SHORT_GRACE, timeouts={"restart_grace": 1})
+        .hears("started")
+        .fault(fault)
+    )
     hit.hears("started", 2).release()
     assert (hit.results, hit.runs, hit.ledger.infra_restarts, hit.left_nothing) == ([42], 2, 1, True)
 
@@ -95,7 +103,9 @@ def test_12_a_plain_failure_is_not(task):
 
 
 def test_the_worst_case_is_one_plus_both_budgets(task):
-    flaky = task("echo 'Recovery action required: IPU_RESET'; exit 1", restart_policy={"back_off_limit": 1}, infra_restarts=2)
+    flaky = task(
+        "echo 'Recovery action required: IPU_RESET'; exit 1", restart_policy={"back_off_limit": 1}, infra_restarts=2
+    )
     assert (flaky.failure.action, flaky.runs, flaky.ledger.restarts) == ("restart", 4, 3)
 
 
@@ -111,7 +121,9 @@ def test_log_text_alone_never_fails_a_job(task):
 
 
 def test_a_users_rule_comes_first(task):
-    ruled = task("exit 75", restart_policy="Never", infra_restarts=1, failure_rules=[{"exit_codes": 75, "action": "restart"}])
+    ruled = task(
+        "exit 75", restart_policy="Never", infra_restarts=1, failure_rules=[{"exit_codes": 75, "action": "restart"}]
+    )
     assert (ruled.failure.exit_code, ruled.runs) == (75, 2)
 
 
@@ -139,7 +151,11 @@ def test_14_a_silent_controller_and_a_late_one(task, ipu_sandbox, namespace):
 @pytest.mark.parametrize("lifts", [True, False])
 def test_15_a_successor_waits_for_the_finalizer(task, ipu_sandbox, namespace, lifts):
     ipu_sandbox.configure(namespace, finalizer_seconds=None)
-    held = task(GATED, restart_policy="Never", timeouts={"deletion": 60 if lifts else 1}).hears("started").fault("fail-partition")
+    held = (
+        task(GATED, restart_policy="Never", timeouts={"deletion": 60 if lifts else 1})
+        .hears("started")
+        .fault("fail-partition")
+    )
     held.hears("held by the finalizer sandbox.invalid/partition").release()
     assert (held.runs, len(names(ipu_sandbox, namespace))) == (1, 1)
     if lifts:
@@ -170,7 +186,12 @@ def test_18_a_pod_that_cannot_start(task, arguments, words, action):
 
 
 def test_22_two_installations_share_a_namespace(task):
-    ids = {"dag_id": "Nächtlich_" + "x" * 200, "task_id": "Ünï.Train_", "run_id": "manual__2026-01-01T00:00:00+00:00", "map_index": 12345}
+    ids = {
+        "dag_id": "Nächtlich_" + "x" * 200,
+        "task_id": "Ünï.Train_",
+        "run_id": "manual__2026-01-01T00:00:00+00:00",
+        "map_index": 12345,
+    }
     first, second = (task(GATED, owner=ids | {"installation": name}).hears("started") for name in "ab")
     assert (first.release().results, second.release().results, first.runs) == ([42], [42], 2)
 
@@ -188,12 +209,21 @@ def test_a_failed_init_container_is_the_cause(task):
 
 def test_inference_gives_each_instances_result_in_order(task, ipu_sandbox, namespace):
     ipu_sandbox.configure(namespace, reuses_pod_names=False)
-    command = 'n=${HOSTNAME#*-worker-}; [ $n = 1 ] && exit 1; echo ${n%-r*} > $IPU_RESULT_FILE'
+    command = "n=${HOSTNAME#*-worker-}; [ $n = 1 ] && exit 1; echo ${n%-r*} > $IPU_RESULT_FILE"
     assert task(command, instances=11).results == list(range(11))
 
 
 def test_secrets_and_config_maps_arrive_as_env_and_files(task, ipu_sandbox, namespace):
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"A": "1", "B": "2"}}
-    apply(ipu_sandbox, namespace, secret, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "plan"}, "data": {"c": "3"}})
-    mounts = [{"secret": "keys"}, {"secret": "keys", "env": {"OTHER": "B"}}, {"config_map": "plan", "path": "/etc/plan"}]
+    apply(
+        ipu_sandbox,
+        namespace,
+        secret,
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "plan"}, "data": {"c": "3"}},
+    )
+    mounts = [
+        {"secret": "keys"},
+        {"secret": "keys", "env": {"OTHER": "B"}},
+        {"config_map": "plan", "path": "/etc/plan"},
+    ]
     assert task("echo [$A,$OTHER,$(cat /etc/plan/c)] > $IPU_RESULT_FILE", mounts=mounts).results == [[1, 2, 3]]

@@ -36,14 +36,23 @@ out.write(b"::group::mine\n\x1b[31mred\x1b[0m\r\nno newline")
     odd = task(python(code))
     assert odd.results == [None]
     shown = odd.lines[odd.lines.index("bad \ufffd byte") :][1:6]
-    assert shown == ["100000%", "x" * 8192 + " [line cut at 8192 characters]", "::group:\u200b:mine", "red", "no newline"]
+    assert shown == [
+        "100000%",
+        "x" * 8192 + " [line cut at 8192 characters]",
+        "::group:\u200b:mine",
+        "red",
+        "no newline",
+    ]
 
 
 @pytest.mark.parametrize(
     ("command", "words"),
     [
         ("echo '{oops' > $IPU_RESULT_FILE", "is not valid JSON"),
-        (python("import json, os; json.dump(['x'] * 2000, open(os.environ['IPU_RESULT_FILE'], 'w'))"), "limit of 4096 bytes"),
+        (
+            python("import json, os; json.dump(['x'] * 2000, open(os.environ['IPU_RESULT_FILE'], 'w'))"),
+            "limit of 4096 bytes",
+        ),
         (python("import os; open(os.environ['IPU_RESULT_FILE'], 'w').write('1' * 4200)"), "limit of 4096 bytes"),
         (python("print('::ipu-result::' + '1' * 1100000)"), "larger than 1 MiB"),
     ],
@@ -51,7 +60,12 @@ out.write(b"::group::mine\n\x1b[31mred\x1b[0m\r\nno newline")
 def test_26_an_unreadable_result_is_an_error_and_no_rerun(task, command, words):
     spoilt = task(command)
     assert words in spoilt.failure.message
-    assert (spoilt.failure.action, spoilt.retry().failure.code, spoilt.runs, spoilt.left_nothing) == ("fail", "bad_result", 1, True)
+    assert (spoilt.failure.action, spoilt.retry().failure.code, spoilt.runs, spoilt.left_nothing) == (
+        "fail",
+        "bad_result",
+        1,
+        True,
+    )
 
 
 def test_26_a_crash_outranks_its_broken_result(task):
@@ -78,6 +92,11 @@ def test_a_manifest_keeps_kubernetes_expansion(task):
 
 def test_28_a_secret_that_the_job_prints_is_masked(task):
     secret = "hun$ter2-$$"
-    leaky = task('echo "at $URL"; printf %s "$URL" > $IPU_RESULT_FILE; exit 1', env={"URL": f"db://u:{secret}@h"}, secret=secret, restart_policy="Never")
+    leaky = task(
+        'echo "at $URL"; printf %s "$URL" > $IPU_RESULT_FILE; exit 1',
+        env={"URL": f"db://u:{secret}@h"},
+        secret=secret,
+        restart_policy="Never",
+    )
     assert leaky.failure.last_lines == ["at db://u:***@h"]
     assert "ter2" not in "".join(leaky.lines) + leaky.saved

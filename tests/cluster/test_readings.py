@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cluster.harness import Task
 from airflow_ipu.testing import wait_for
+from tests.cluster.harness import Task
 from tests.support import GATED, manifest, names
 
 READINGS = {
@@ -30,7 +30,10 @@ def under_every_reading(ipu_sandbox, new_namespace, tmp_path):
     """The same task under each reading, side by side."""
 
     def start(command, **arguments):
-        return {name: Task(ipu_sandbox, new_namespace(**reading), tmp_path, command, **arguments).start() for name, reading in READINGS.items()}
+        return {
+            name: Task(ipu_sandbox, new_namespace(**reading), tmp_path, command, **arguments).start()
+            for name, reading in READINGS.items()
+        }
 
     return start
 
@@ -43,9 +46,14 @@ def test_success_runs_once_and_leaves_nothing(under_every_reading):
 
 @pytest.mark.parametrize(("prefix", "shape"), [("", {}), (ONE_RANK, LAUNCHER)], ids=["worker", "launcher"])
 def test_a_crash_is_restarted_on_the_last_allowed_attempt(under_every_reading, prefix, shape):
-    tasks = under_every_reading(prefix + CRASH_ONCE, restart_policy={"back_off_limit": 1}, timeouts={"restart_grace": 8}, **shape)
+    tasks = under_every_reading(
+        prefix + CRASH_ONCE, restart_policy={"back_off_limit": 1}, timeouts={"restart_grace": 8}, **shape
+    )
     for reading, task in tasks.items():
-        assert (task.results, task.runs, task.ledger.restarts, task.left_nothing) == ([42], 2, 1, True), (reading, task.lines)
+        assert (task.results, task.runs, task.ledger.restarts, task.left_nothing) == ([42], 2, 1, True), (
+            reading,
+            task.lines,
+        )
         assert "Running, attempt 2 of 2" in task.lines, (reading, task.lines)
 
 
@@ -57,12 +65,16 @@ def test_a_lasting_failure_uses_exactly_its_limit(under_every_reading):
 
 
 def test_listed_exit_codes_restart(under_every_reading):
-    for reading, task in under_every_reading(CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [3]}).items():
+    for reading, task in under_every_reading(
+        CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [3]}
+    ).items():
         assert (task.results, task.runs) == ([42], 2), reading
 
 
 def test_other_exit_codes_do_not(under_every_reading):
-    for reading, task in under_every_reading(CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [4]}).items():
+    for reading, task in under_every_reading(
+        CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [4]}
+    ).items():
         assert (task.failure.exit_code, task.ledger.submissions, task.left_nothing) == (3, 1, True), reading
 
 
@@ -76,20 +88,32 @@ def test_11_an_evicted_pod_that_exits_0_is_no_success(under_every_reading):
         assert (task.results, task.runs, task.ledger.infra_restarts, task.left_nothing) == ([42], 2, 1, True), reading
 
 
-@pytest.mark.parametrize("reading", [{}, {"fails_when_short": True}, {"fails_when_short": True, "failed_word": "Spilt"}], ids=str)
+@pytest.mark.parametrize(
+    "reading", [{}, {"fails_when_short": True}, {"fails_when_short": True, "failed_word": "Spilt"}], ids=str
+)
 def test_a_job_short_of_ipus_waits_and_spends_no_restart(task, new_namespace, reading):
     hog = task(GATED, ipus=64).hears("started")
-    short = task("true", namespace=new_namespace(**reading), restart_policy="Never", infra_restarts=0, timeouts={"restart_grace": 1})
+    short = task(
+        "true",
+        namespace=new_namespace(**reading),
+        restart_policy="Never",
+        infra_restarts=0,
+        timeouts={"restart_grace": 1},
+    )
     short.hears("Queueing again" if reading else "Not enough IPUs (0 of 64 IPUs are free)")
     hog.release()
     assert (short.results, short.runs, short.ledger.restarts) == ([None], 1, 0)
 
 
-@pytest.mark.parametrize(("code", "reading"), [(0, {}), (3, {}), (3, {"failed_word": "Spilt", "frees_on_completion": True})], ids=str)
+@pytest.mark.parametrize(
+    ("code", "reading"), [(0, {}), (3, {}), (3, {"failed_word": "Spilt", "frees_on_completion": True})], ids=str
+)
 def test_pods_cleaned_away_before_we_look(task, ipu_sandbox, namespace, code, reading):
 
     def look_late(watch):
-        wait_for(lambda: ipu_sandbox.journal("container_ended", namespace) and not names(ipu_sandbox, namespace, "pods"))
+        wait_for(
+            lambda: ipu_sandbox.journal("container_ended", namespace) and not names(ipu_sandbox, namespace, "pods")
+        )
 
     ipu_sandbox.configure(namespace, **reading)
     late = task(manifest=manifest(f"exit {code}", cleanPodPolicy="All"), before_wait=look_late)

@@ -24,7 +24,9 @@ def ask(task):
 def scale(config, job, instances):
     async def work(cluster):
         found, view = await existing.locate(cluster, job)
-        return await follow(cluster, await existing.scale(cluster, found, view, instances, Timeouts(), None), Audience())
+        return await follow(
+            cluster, await existing.scale(cluster, found, view, instances, Timeouts(), None), Audience()
+        )
 
     return on_cluster(config, work)
 
@@ -58,7 +60,9 @@ def test_serve_scale_and_delete(task, ipu_sandbox, namespace):
 def test_a_failed_update_leaves_the_last_good_version(task, ipu_sandbox, namespace, broken):
     good = task(server(), port=8000, name="model")
     assert ask(good) == "one"
-    bad = task(broken, port=8000, name="model", restart_policy={"type": "Always", "back_off_limit": 1}, timeouts={"ready": 5})
+    bad = task(
+        broken, port=8000, name="model", restart_policy={"type": "Always", "back_off_limit": 1}, timeouts={"ready": 5}
+    )
     assert bad.failure.code == ("start_timeout" if "sleep" in broken else "job_failed")
     assert (ask(good), names(ipu_sandbox, namespace)) == ("one", [good.ledger.job.name])
 
@@ -85,7 +89,11 @@ def test_1_a_retry_takes_over_a_starting_service(task):
 
 
 def test_someone_elses_service_is_not_taken(task, ipu_sandbox, namespace):
-    apply(ipu_sandbox, namespace, {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "model"}, "spec": {"ports": [{"port": 80}]}})
+    apply(
+        ipu_sandbox,
+        namespace,
+        {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "model"}, "spec": {"ports": [{"port": 80}]}},
+    )
     clashing = task(server(), port=8000, name="model")
     assert "choose another name" in clashing.failure.message
     assert clashing.left_nothing

@@ -1,0 +1,131 @@
+"""100 tasks under random kills, evictions, cancels, clears and outages, audited from the cluster's own journal.
+
+A seed fixes the order of the faults and the dice that choose their victims, but not the machine's timing.
+"""
+
+import contextlib
+import random
+import signal
+import sys
+import time
+from collections import Counter, defaultdict
+
+import psutil
+
+from airflow_ipu.sandbox.binaries import SandboxError
+from airflow_ipu.testing import wait_for
+from benchmarks.rig import entries_of, rig
+
+FAULTS = {"kill_worker": 8, "drain_worker": 4, "evict": 10, "cancel": 6, "clear": 6, "kill_triggerer": 2, "cut_api": 3}
+SETTINGS = {
+    "CORE__PARALLELISM": 7,
+    "TRIGGERER__JOB_HEARTBEAT_SEC": 2,
+    "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 10,
+}
+
+
+class Monkey:
+    def __init__(self, seed, sandbox, run):
+        self.dice, self.sandbox, self.run, self.airflow = random.Random(seed), sandbox, run, run.airflow
+        self.asked = defaultdict(list)
+
+    def pick(self, *states):
+        tasks = sorted(
+            (task for task in self.run.tasks() if task["state"] in states),
+            key=lambda task: (task["task_id"], task["map_index"]),
+        )
+        return self.dice.choice(tasks)
+
+    def kill_worker(self, number=signal.SIGKILL):
+        pid = self.pick("running")["pid"]
+        next(process for process in self.airflow.family("scheduler") if process.pid == pid).send_signal(number)
+
+    def drain_worker(self):
+        self.kill_worker(signal.SIGTERM)
+
+    def evict(self):
+        started, ended = (
+            {entry["uid"]: entry["name"] for entry in self.sandbox.journal(f"container_{what}")}
+            for what in ("started", "ended")
+        )
+        self.sandbox.fault("evict", self.dice.choice(sorted(started[uid] for uid in started.keys() - ended)))
+
+    def cancel(self):
+        task = self.pick("running", "deferred")
+        self.asked[task["task_id"], task["map_index"]].append(("cancel", time.time()))
+        self.run.mark(task["task_id"], "failed", task["map_index"])
+
+    def clear(self):
+        task = self.pick("running", "deferred", "success")
+        self.asked[task["task_id"], task["map_index"]].append(("clear", time.time()))
+        self.run.clear(task["task_id"], task["map_index"])
+
+    def kill_triggerer(self):
+        self.airflow.kill("triggerer")
+        self.airflow.start("triggerer")
+
+    def cut_api(self):
+        self.sandbox.fault(self.dice.choice(["cut-api", "silence-api"]), seconds=self.dice.uniform(3, 10))
+
+    def play(self):
+        faults, done = list(Counter(FAULTS).elements()), Counter()
+        self.dice.shuffle(faults)
+        for fault in faults:
+            time.sleep(self.dice.uniform(1, 5))
+            for _ in range(10):
+                # There may be no victim just now.
+                with contextlib.suppress(IndexError, StopIteration, SandboxError, psutil.NoSuchProcess):
+                    getattr(self, fault)()
+                    done[fault] += 1
+                    break
+                time.sleep(0.5)
+        return done
+
+
+def audit(journal, run, asked):
+    wrong = {"false successes": [], "unasked repeats": [], "healthy jobs killed": [], "unasked failures": []}
+    for task in run.tasks():
+        key, story = (task["task_id"], task["map_index"]), entries_of(journal, run, task)
+        starts, ends, stops, faults = (
+            {entry["uid"]: entry for entry in story if entry["event"] == event}
+            for event in ("container_started", "container_ended", "container_stopped", "fault")
+        )
+        clears = [at for what, at in asked[key] if what == "clear"]
+        finished = [uid for uid, end in ends.items() if end["exit_code"] == 0 and not end["stopped"]]
+        if task["state"] == "success" and not any(starts[uid]["at"] > max(clears, default=0) for uid in finished):
+            wrong["false successes"].append(key)
+        if len(starts) > 1 + len(faults) + len(clears):
+            wrong["unasked repeats"].append(key)
+        killed = sorted(stop["at"] for uid, stop in stops.items() if uid not in faults)
+        if any(sum(asked_at < at for _, asked_at in asked[key]) <= index for index, at in enumerate(killed)):
+            wrong["healthy jobs killed"].append(key)
+        if task["state"] != "success" and all(what != "cancel" for what, _ in asked[key]):
+            wrong["unasked failures"].append(key)
+    return wrong
+
+
+def chaos(seed):
+    with rig(**SETTINGS) as (sandbox, airflow):
+        began, run = time.time(), airflow.trigger("chaos")
+        wait_for(lambda: len(sandbox.journal("container_started")) > 5, "the first jobs", 300)
+        monkey = Monkey(seed, sandbox, run)
+        faults = monkey.play()
+        run.wait(1800)
+        reaped = airflow.run("airflow_ipu", "reap").count("Deleted ")
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: sandbox.status()["free"] == 64, seconds=30)
+        wrong, held = audit(sandbox.journal(), run, monkey.asked), 64 - sandbox.status()["free"]
+        print(
+            f"Seed {seed}: {dict(Counter(task['state'] for task in run.tasks()))} in {time.time() - began:.0f} s, under {dict(faults)}"
+        )
+        print(
+            f"  {len(sandbox.journal('container_started'))} runs; {reaped} left to the reaper; {held} IPUs held; {wrong}",
+            flush=True,
+        )
+        assert not held
+        assert not any(wrong.values()), dict(monkey.asked)
+
+
+if __name__ == "__main__":
+    for each in map(int, sys.argv[1:] or (1, 2, 3)):
+        chaos(each)

@@ -1,0 +1,26 @@
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from airflow_ipu import IPUTrainingOperator
+
+JOB = {"image": "sandbox.invalid/python", "deferrable": True}
+
+with DAG("chaos", default_args=JOB | {"retries": 20, "retry_delay": timedelta(seconds=1)}, max_active_tasks=128):
+    # Exiting 0 on SIGTERM is what makes an eviction look like success.
+    work = {
+        "command": "trap 'exit 0' TERM; echo working; sleep $LENGTH & wait",
+        "infra_restarts": 20,
+        "timeouts": {"back_off": 1},
+    }
+    IPUTrainingOperator.partial(task_id="deferred", **work).expand(
+        env=[{"LENGTH": 10 + index % 30} for index in range(75)]
+    )
+    IPUTrainingOperator.partial(
+        task_id="blocking", deferrable=False, max_active_tis_per_dag=4, priority_weight=2, **work
+    ).expand(env=[{"LENGTH": 8 + index % 8} for index in range(25)])
+
+with DAG("swarm", default_args=JOB, max_active_tasks=256):
+    IPUTrainingOperator.partial(
+        task_id="job", ipu_pool="ipus", command="until [ -e {{ dag_run.conf.gate }} ]; do sleep 1; done; sleep $LENGTH"
+    ).expand(env=[{"LENGTH": 5 + index % 20} for index in range(250)])

@@ -1,0 +1,169 @@
+"""Kills, cancels, clears and failover, against a real scheduler and triggerer. Numbers are rows of docs/failures.md."""
+
+import contextlib
+import signal
+import sqlite3
+
+import pytest
+
+from airflow_ipu.testing import wait_for
+from tests.support import apply, manifest, objects
+
+MODES = ("blocking", "deferred")
+COUNT = "(i=0; until [ -e $GATE ]; do i=$((i+1)); echo tick$i; sleep 1; done) & "
+
+
+def signal_worker(airflow, scene, number):
+    pid = scene.run.task("job")["pid"]
+    next(process for process in airflow.family("scheduler") if process.pid == pid).send_signal(number)
+
+
+def test_1_and_2_a_retry_takes_over_from_a_killed_or_drained_worker(scene, airflow):
+    cases = [
+        (scene(dag), number)
+        for dag in ("gated_blocking", "service_blocking")
+        for number in (signal.SIGKILL, signal.SIGTERM)
+    ]
+    last_try = scene("last_try_blocking")
+    for each, number in [*cases, (last_try, signal.SIGTERM)]:
+        signal_worker(airflow, each.started(), number)
+    assert (last_try.ends(), last_try.is_emptied()) == ("failed", True)
+    for each, _ in cases:
+        each.started(2).release()
+    for each, _ in cases:
+        assert (each.ends(), each.run.task("job")["try_number"], each.runs) == ("success", 2, 1), each
+        # A service that is ready outlives its task.
+        assert len(each.jobs) == each.run.dag_id.startswith("service")
+        each.sandbox.kubectl("delete", "ipujobs", "--all", "-n", each.namespace)
+
+
+@pytest.mark.short
+def test_3_a_cancelled_task_frees_its_ipus(scene, airflow):
+    ways = [("gated", "failed"), ("gated", "success"), ("gated", "run"), ("service", "failed")]
+    cases = [(scene(f"{dag}_{mode}"), way) for dag, way in ways for mode in MODES]
+    for each, _ in cases:
+        each.started()
+    for each, way in cases:
+        airflow.api("PATCH", each.run.path, {"state": "failed"}) if way == "run" else each.run.mark("job", way)
+    for each, _ in cases:
+        assert (each.is_emptied(30), each.runs) == (True, 1)
+
+
+def test_3_and_4_a_run_that_times_out_frees_its_ipus_and_a_clear_replaces_the_job(scene):
+    timed_out = [scene(f"slow_run_{mode}") for mode in MODES]
+    running = [scene(f"{dag}_{mode}") for dag in ("gated", "service") for mode in MODES]
+    done = scene("gated_deferred", keep="always").release()
+    assert done.ends() == "success"
+    old = {each: each.started().jobs for each in (*running, done)}
+    for each in old:
+        each.run.clear("job")
+    for each in old:
+        each.started(2)
+        assert (len(each.jobs), each.jobs != old[each]) == (1, True), each
+    for each in old:
+        assert (each.release().ends(), each.runs) == ("success", 2), each
+        each.sandbox.kubectl("delete", "ipujobs", "--all", "-n", each.namespace)
+    for each in timed_out:
+        assert (each.ends(), each.is_emptied(30), each.runs) == ("skipped", True, 1)
+
+
+def stall(airflow, name):
+    """Stops the process at a moment when it holds no lock on SQLite, which would stall all of Airflow."""
+
+    def stopped_cleanly():
+        airflow.signal(name, signal.SIGSTOP)
+        with contextlib.closing(sqlite3.connect(airflow.home / "airflow.db", timeout=2)) as database:
+            try:
+                return database.execute("BEGIN EXCLUSIVE")
+            except sqlite3.OperationalError:
+                return airflow.signal(name, signal.SIGCONT)
+
+    wait_for(stopped_cleanly)
+
+
+def test_5_and_7_triggerers_come_and_go(scene, airflow):
+    steady = scene("gated_deferred", before=COUNT).started()
+    slow = [scene(f"slow_task_{mode}") for mode in MODES]
+
+    def ticks():
+        return [int(line[4:]) for line in steady.run.log("job") if line.startswith("tick")]
+
+    def goes_on():
+        last = max(ticks())
+        wait_for(lambda: max(ticks()) > last + 2, "the log to go on", 180, every=0.5)
+
+    for each in slow:
+        wait_for(lambda: each.runs, f"the job of {each}")  # noqa: B023
+    airflow.processes["triggerer"].terminate()
+    with contextlib.suppress(TimeoutError):
+        wait_for(lambda: airflow.processes["triggerer"].poll() is not None, seconds=5)
+    airflow.kill("triggerer")
+    airflow.start("triggerer")
+    goes_on()
+    for each in slow:
+        assert (each.ends(), each.is_emptied()) == ("failed", True), each
+    assert "IPUTimeoutError" in "".join(slow[1].run.log("job"))
+
+    stall(airflow, "triggerer")
+    airflow.start("triggerer", "second")
+    goes_on()
+    airflow.signal("triggerer", signal.SIGCONT)
+    goes_on()
+    goes_on()
+    airflow.kill("second")
+    goes_on()
+
+    assert (steady.release().ends(), steady.runs, steady.run.task("job")["try_number"]) == ("success", 1, 1)
+    assert sorted(set(ticks())) == list(range(1, max(ticks()) + 1))
+    assert ticks().count(1) == 1
+
+
+def test_6_the_reaper_deletes_only_orphans(scene, airflow, ipu_sandbox):
+    orphan, live = scene("gated_deferred", "default"), scene("gated_deferred", "default")
+    kept, service, expired = (
+        scene("gated_deferred", "default", keep="always"),
+        *(scene("service_deferred", "default") for _ in "ab"),
+    )
+    for each in (kept, service, expired):
+        each.release()
+    assert [each.ends() for each in (kept, service, expired)] == ["success"] * 3
+    ipu_sandbox.kubectl(
+        "annotate", "--overwrite", "ipujob", expired.run.xcom("job", "name"), "airflow-ipu/expires=2020-01-01T00:00:00Z"
+    )
+    orphan.started(), live.started()
+    airflow.kill("triggerer")
+    orphan.run.mark("job", "failed")
+    original = next(
+        job["metadata"]
+        for job in objects(ipu_sandbox, "default")
+        if orphan.run.run_id in str(job["metadata"]["annotations"])
+    )
+    copy, foreign = manifest(name="copy"), manifest(name="foreign")
+    copy["metadata"] |= {"labels": original["labels"], "annotations": original["annotations"]}
+    foreign["metadata"] |= {
+        "labels": original["labels"] | {"airflow-ipu/installation": "other"},
+        "annotations": original["annotations"],
+    }
+    apply(ipu_sandbox, "default", copy, foreign)
+    doomed, before = {original["name"], expired.run.xcom("job", "name")}, set(live.jobs)
+
+    report = airflow.run("airflow_ipu", "reap", "--dry-run")
+    assert {
+        line.split("/")[1].split(":")[0] for line in report.splitlines() if line.startswith("Would delete")
+    } == doomed
+    assert "copy: cannot tell" in report
+    assert set(live.jobs) == before
+    airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": False})
+    assert airflow.trigger("ipu_reaper").wait() == "success"
+    airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": True})
+    wait_for(lambda: set(live.jobs) == before - doomed, "the orphans to go", 30)
+    airflow.start("triggerer")
+    assert live.release().ends() == "success"
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+
+
+def test_1_an_outcome_outlives_its_deleted_job_and_its_try(scene, airflow):
+    """The trigger has deleted the finished job, and the worker that resumes is killed before it has saved anything."""
+    fragile = scene("fragile_deferred").release()
+    assert (fragile.ends(), fragile.run.task("job")["try_number"], fragile.runs) == ("success", 2, 1), fragile
+    assert fragile.run.xcom("job", "result") == 42

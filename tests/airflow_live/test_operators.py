@@ -1,0 +1,70 @@
+"""Operators and sensors in real Airflow."""
+
+import json
+import sqlite3
+
+import pytest
+
+from airflow_ipu import compat
+from tests.airflow_live.conftest import SECRET
+
+MODES = ("blocking", "deferred")
+
+
+def test_sensors(scene):
+    for sensing in [scene(f"sensors_{mode}") for mode in MODES]:
+        run = sensing.run
+        run.wait()
+        states = {task["task_id"]: (task["state"], task["try_number"]) for task in run.tasks()}
+        expected = dict.fromkeys(states, ("success", 1)) | {
+            "failing": ("failed", 1),
+            "late": ("failed", 1),
+            "soft": ("skipped", 1),
+        }
+        assert states == expected, sensing
+        assert (run.xcom("job", "result"), sensing.jobs) == (7, [])
+        assert "exit code 4" in "".join(run.log("failing"))
+
+
+def test_27_values_arrive_as_typed_with_native_rendering_on_and_off(scene):
+    for typed in [scene(f"typed_native_{native}") for native in (False, True)]:
+        assert typed.ends() == "success", typed
+        assert typed.run.xcom("job", "result") == [
+            ["train.sh", "a.json", "1.10", "1.10", "${#X}\n"],
+            ["7", "p$$w", "$(HOME)", "1.10"],
+        ]
+        assert typed.run.xcom("job", "devices") == 2
+
+
+def test_errors_are_typed_and_name_their_cause(scene):
+    erring = scene("errors")
+    erring.run.wait()
+    logs = {task["task_id"]: "\n".join(erring.run.log(task["task_id"])) for task in erring.run.tasks()}
+    assert "IPUSpecError: Task rendered: ipus: must be a power of two" in logs["rendered"]
+    assert "IPUClusterError: The connection 'absent' is not defined" in logs["connection"]
+    assert "IPUJobError: Pod crashes-" in logs["crashes"]
+    assert 'scenes.py", line' in logs["crashes"]
+    assert "return 1 / divisor" in logs["crashes"]
+    assert (erring.run.task("rendered")["try_number"], erring.jobs) == (1, [])
+
+
+@pytest.mark.short
+def test_28_a_secret_is_stored_nowhere(scene, airflow):
+    for leaky in [scene(f"last_try_{mode}", before='echo "using $URL"; exit 1; ') for mode in MODES]:
+        assert leaky.ends() == "failed"
+        assert "using db://u:***@host" in leaky.run.log("job")
+    with sqlite3.connect(airflow.home / "airflow.db") as database:
+        assert SECRET[-7:] not in "".join(database.iterdump())
+    assert [file for file in (airflow.home / "logs").rglob("*.log") if SECRET[-7:] in file.read_text()] == []
+
+
+def test_a_pool_counts_ipus_and_the_commands_show_them(scene, airflow):
+    assert "64 slots" in airflow.run("airflow_ipu", "pool")
+    assert airflow.api("GET", "/pools/ipus")["include_deferred"]
+    pooled, running = scene("pooled"), scene("gated_deferred").started()
+    command = ("airflow", "ipu") if compat.VERSION >= (3, 2) else ("airflow_ipu",)
+    assert "gated_deferred" in airflow.run(*command, "jobs", "--namespace", running.namespace)
+    usage = json.loads(airflow.run("airflow_ipu", "usage", "--json", "--namespace", running.namespace))
+    assert usage["dags"] == [{"dag_id": "gated_deferred", "held": 1, "waiting": 0}]
+    assert (running.release().ends(), pooled.run.wait()) == ("success", "success")
+    assert [(task["pool"], task["pool_slots"]) for task in pooled.run.tasks()] == [("ipus", 4)]

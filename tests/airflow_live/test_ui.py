@@ -1,0 +1,133 @@
+"""The IPUs page and the task tab, in a real API server and a headless browser."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+
+from airflow_ipu.testing import wait_for
+from tests.airflow_live.conftest import SECRET
+from tests.support import apply, manifest
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+
+def get(airflow, path, user=None, **params):
+    headers = {"Authorization": f"Bearer {airflow.token(user)}"} if user else {}
+    return httpx.get(f"{airflow.url}/ipu{path}", headers=headers, params=params, timeout=60, trust_env=False)
+
+
+@pytest.mark.short
+def test_every_route_is_in_the_schema_and_needs_a_login(airflow):
+    paths = get(airflow, "/openapi.json", "admin").json()["paths"]
+    assert set(paths) == {"/api/overview", "/api/timeline", "/openapi.json", "/jobs", "/task", "/static/{file}"}
+    for path in paths:
+        assert get(airflow, path.format(file="jobs.js"), dag_id="a", run_id="b", task_id="c").status_code == 401, path
+    assert get(airflow, "/docs").status_code == 404
+
+
+@pytest.mark.short
+def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ipu_sandbox):
+    mine, theirs = scene("gated_blocking", "shown"), scene("gated_deferred", "shown")
+    apply(ipu_sandbox, "shown", manifest("sleep 600", "stranger"))
+    mine.started(), theirs.started()
+
+    def dags(user):
+        reply = get(airflow, "/api/overview", user, conn_id="unlisted")
+        assert SECRET[-7:] not in reply.text
+        return {job["dag_id"] for job in reply.json()["clusters"][1]["jobs"]}
+
+    def timeline(each, user):
+        return get(airflow, "/api/timeline", user, dag_id=each.run.dag_id, run_id=each.run.run_id, task_id="job")
+
+    assert (dags("admin"), dags("guest")) == ({"gated_blocking", "gated_deferred", None}, {"gated_blocking"})
+    assert timeline(theirs, "guest").status_code == 403
+    for each in (mine, theirs):
+        wait_for(lambda: "Running, attempt 1 of 4" in timeline(each, "admin").text, "a running task's story")  # noqa: B023
+    assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
+    assert timeline(mine, "guest").json()["result"] == "42"
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
+
+
+@pytest.fixture
+def page(airflow):
+    if not CHROMIUM:
+        pytest.skip("Chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(
+            viewport={"width": 1400, "height": 800}
+        )
+        page.set_default_timeout(120_000)
+        page.goto(airflow.url)
+        page.fill("input[name=username]", "admin")
+        page.fill("input[name=password]", airflow.password)
+        page.click("button[type=submit]")
+        page.get_by_label("IPUs").wait_for()
+        yield page
+
+
+def photograph(page, name):
+    """Set IPU_SCREENSHOTS to a folder to look at the views."""
+    for theme in ("dark", "light"):
+        page.emulate_media(color_scheme=theme)
+        page.frame_locator("iframe").locator("html.dark" if theme == "dark" else "html:not(.dark)").wait_for()
+        if folder := os.environ.get("IPU_SCREENSHOTS"):
+            page.screenshot(path=Path(folder, f"{name}-{theme}.png"), animations="disabled")
+
+
+def test_from_the_trigger_form_to_the_timeline(page, airflow, ipu_sandbox):
+    ipu_sandbox.configure("default", partition_seconds=6, restart_seconds=12)
+    requests, frame = [], page.frame_locator("iframe")
+    page.on("request", lambda request: requests.append(request.url) if request.frame.parent_frame else None)
+    apply(ipu_sandbox, "default", manifest("sleep 600", "bert-large", ipusPerJobInstance="32"))
+    wait_for(lambda: ipu_sandbox.status()["free"] <= 32)
+    apply(ipu_sandbox, "default", manifest(name="gpt-64", ipusPerJobInstance="64"))
+
+    page.goto(f"{airflow.url}/dags/ipu_from_form")
+    page.get_by_role("button", name="Trigger").first.click()
+    page.get_by_role("dialog").locator("input[name=element_limit]").fill("2")
+    page.get_by_role("dialog").get_by_role("button", name="Trigger", exact=True).click()
+    page.get_by_role("dialog").wait_for(state="hidden")
+    page.get_by_label("IPUs").click()
+    row = frame.locator("tr", has_text="ipu_from_form")
+    row.locator("td:nth-child(6)", has_text="1").wait_for()
+    assert row.locator("td:nth-child(4)").inner_text() == "4"
+    assert "Not enough IPUs" in frame.locator("tr", has_text="gpt-64").inner_text()
+    assert "There is no kubeconfig at /nowhere" in frame.locator("section", has_text="broken").inner_text()
+    photograph(page, "jobs")
+
+    ipu_sandbox.kubectl(
+        "patch",
+        "ipujob/gpt-64",
+        "--subresource=status",
+        "--type=merge",
+        "-p",
+        json.dumps({"status": {"lastMessage": MARKUP}}),
+    )
+    frame.get_by_text(MARKUP).wait_for()
+    frame.get_by_label("Filter").fill("from_form")
+    assert frame.locator("tbody tr").count() == 1
+    row.get_by_role("link").click()
+    frame.get_by_text("accuracy").wait_for()
+    story = frame.locator("ol").inner_text()
+    assert [words in story for words in ("Partition ready", "exit code 1", "attempt 2 of 3", "Done")] == [True] * 4
+    assert "train-" not in ipu_sandbox.kubectl("get", "ipujobs")
+    photograph(page, "task")
+    assert {url.startswith(f"{airflow.url}/ipu/") for url in requests} == {True}
+
+    def events():
+        return airflow.api("GET", "/assets/events", source_dag_id="ipu_from_form")["asset_events"]
+
+    assert wait_for(events)[0]["extra"]["restarts"] == 1
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all")

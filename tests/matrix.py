@@ -1,0 +1,61 @@
+"""Runs the tests that depend on Airflow against other versions of it, each in a virtual environment of its own.
+
+    python tests/matrix.py [--short] VERSION...
+
+A VERSION is the newest of a series, such as 3.2, or `floors`: the oldest dependencies that pyproject.toml allows.
+"""
+
+import argparse
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+UV = Path(sys.executable).with_name("uv")
+TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airflow-providers-cncf-kubernetes"]
+
+
+def passes(version, short):
+    python = ROOT / f".venv-{version}/bin/python"
+    floors = [
+        each.replace(">=", "==")
+        for each in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ]
+    pins = floors if version == "floors" else [f"apache-airflow=={version}.*"]
+    subprocess.run(
+        [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, python.parents[1]], check=True
+    )
+    subprocess.run(
+        [UV, "pip", "install", "--quiet", "--python", python, "-e", f"{ROOT}[sandbox]", *pins, *TOOLS], check=True
+    )
+    subprocess.run(
+        [python, "-c", "from importlib.metadata import version; print('Airflow', version('apache-airflow'))"],
+        check=True,
+    )
+    chosen = ["-m", "short"] if short else []
+    return (
+        subprocess.run(
+            [
+                python,
+                "-m",
+                "pytest",
+                "-q",
+                *chosen,
+                "tests/unit",
+                "tests/cluster/test_credentials.py",
+                "tests/airflow_live",
+            ],
+            cwd=ROOT,
+        ).returncode
+        == 0
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--short", action="store_true")
+    parser.add_argument("versions", nargs="+")
+    asked = parser.parse_args()
+    failed = [version for version in asked.versions if not passes(version, asked.short)]
+    sys.exit(f"Failed on {', '.join(failed)}" if failed else 0)

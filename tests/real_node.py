@@ -1,0 +1,96 @@
+"""Compares the stand-in node with a real kubelet. It is not collected by default.
+
+    KUBECONFIG=... IPU_REAL_NODE=<node> IPU_REAL_IMAGE=<a busybox image> pytest tests/real_node.py
+
+The cluster must have no IPU Operator: the stand-in controller is run against it.
+"""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from airflow_ipu.kube.credentials import Source
+from airflow_ipu.runtime.cluster import ClusterConfig, collection
+from airflow_ipu.testing import wait_for
+from tests.cluster.harness import Task, on_cluster
+from tests.cluster.test_serving import delete, scale
+from tests.support import FAST
+
+FIRST = "case $HOSTNAME$POD in *-r1) echo resumed;; *) echo crash; sleep 1; exit 3;; esac"
+POD_NAME = {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+CASES = {
+    "succeeds": {"command": "echo hello; printf 'a\\rb\\n\\377\\nlast'; echo '{\"a\": 1}' > $IPU_RESULT_FILE"},
+    "fails": {"command": "echo oops >&2; exit 7", "restart_policy": "Never"},
+    "is restarted": {"command": FIRST, "pod_template": {"containers": [{"name": "main", "env": [POD_NAME]}]}},
+    "keeps text": {"command": ["echo", "$(HOME)", "p$$w", "$(A)"], "env": {"A": "p$$w$(B)"}},
+    "overflows its result": {"command": "seq 3000 > $IPU_RESULT_FILE"},
+    "has no such program": {"command": ["nope"]},
+    "has no such secret": {"command": "true", "mounts": [{"secret": "nope"}], "timeouts": {"pod_error": 8}},
+}
+
+
+@pytest.fixture(scope="module")
+def real():
+    command = [sys.executable, "-m", "airflow_ipu", "sandbox", "controller", "--kubeconfig", os.environ["KUBECONFIG"]]
+    command += ["--node", os.environ["IPU_REAL_NODE"], "--reading", "reuses_pod_names=false"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as controller:
+        assert b"running" in controller.stdout.readline()
+        yield {"configs": {"main": ClusterConfig(Source())}, "image": os.environ["IPU_REAL_IMAGE"]}
+        controller.terminate()
+
+
+def account(task):
+    failure = task.outcome.failure
+    story = re.compile(r"Submitted|Waiting|Pod |Failed|Deleting")
+    output = [line for line in task.lines if not story.match(line)]
+    how = failure and (failure.code, failure.action, failure.exit_code, failure.reason, failure.last_lines)
+    return how, task.outcome.results, task.ledger.restarts, output
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_nodes_agree(case, real, ipu_sandbox, tmp_path):
+    ipu_sandbox.configure(**FAST, reuses_pod_names=False)
+    stand_in, kubelet = (Task(ipu_sandbox, "default", tmp_path, **CASES[case] | more).start() for more in ({}, real))
+    assert account(stand_in) == account(kubelet)
+
+
+def act(task, method, part="", body=None):
+    path = f"{collection('default', 'Pod')}/{task.ledger.job.name}-worker-0{part}"
+    return on_cluster(task.configs["main"], lambda cluster: cluster.client.request(method, path, body=body))
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_the_kubelets_events_tell_an_unwatched_eviction_from_a_finish(finished, real, ipu_sandbox, tmp_path):
+    command = f"trap 'exit 0' TERM; echo started; sleep {3 if finished else 600} & wait"
+    task = Task(ipu_sandbox, "default", tmp_path, command, restart_policy="Never", infra_restarts=0, **real).start()
+    task.hears("started").kill()
+    if finished:
+        wait_for(lambda: act(task, "GET")["status"]["phase"] == "Succeeded")
+    name = f"{task.ledger.job.name}-worker-0"
+    act(task, "POST", "/eviction", {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+    wait_for(
+        lambda: (
+            not on_cluster(
+                task.configs["main"],
+                lambda cluster: cluster.client.find("GET", f"{collection('default', 'Pod')}/{name}"),
+            )
+        )
+    )
+    assert (task.retry().outcome.failure is None) == finished
+
+
+def test_serve_scale_and_delete(real, ipu_sandbox, tmp_path):
+    command = "trap 'exit 0' TERM; echo up > /tmp/index.html; httpd -f -p 8000 -h /tmp & wait"
+    service, config = (
+        Task(ipu_sandbox, "default", tmp_path, command, port=8000, name="model", **real).start(),
+        real["configs"]["main"],
+    )
+    assert (service.outcome.failure, service.ledger.url) == (None, "http://model.default.svc:8000")
+    # One node has one port 8000.
+    assert [scale(config, service.ledger.job, instances).failure for instances in (0, 1)] == [None, None]
+    assert delete(config, service.ledger.job) is None
+    left = on_cluster(config, lambda cluster: cluster.client.request("GET", collection("default", "Service")))
+    assert [item["metadata"]["name"] for item in left["items"]] == ["kubernetes"]

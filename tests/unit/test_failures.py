@@ -1,0 +1,128 @@
+import json
+
+import pytest
+
+from airflow_ipu.core.budget import back_off
+from airflow_ipu.core.decide import Reached, assess
+from airflow_ipu.core.history import History, PodRun
+from airflow_ipu.core.naming import EXPIRES_ANNOTATION, HELD_ANNOTATION, Owner
+from airflow_ipu.core.reaping import TaskFacts, is_orphan
+from airflow_ipu.core.records import Failure
+from airflow_ipu.core.rules import diagnose
+from airflow_ipu.core.snapshot import JobView, read_job, read_pod, seconds
+from tests.support import CONTRACT, needs_contract
+from tests.unit import model
+
+POPTORCH = "poptorch.poptorch_core.{}: In file.cpp:1: '{}': it broke"
+TENSORFLOW = "InternalError: [Poplar][Execute engine] {}: [Recovery action: IPU_RESET] it broke"
+
+
+@pytest.mark.parametrize("tag", ["", "[1,0]<stderr>:"])
+@pytest.mark.parametrize(
+    ("text", "action"),
+    [
+        (
+            POPTORCH.format("RecoverableError", "poplar_recoverable_runtime_error")
+            + "\nRecovery action required: FULL_RESET",
+            "restart",
+        ),
+        ("poptorch.poptorch_core.RecoverableError: See poptorch_error.log for details", "restart"),
+        ("popart_core.poplar_recoverable_runtime_error: it broke", "restart"),
+        (TENSORFLOW.format("recoverable_runtime_error"), "restart"),
+        ("terminate called after throwing an instance of 'poplar::recover{tag}able_runtime_error'", "restart"),
+        (POPTORCH.format("UnrecoverableError", "poplar_unrecoverable_runtime_error"), "retry"),
+        ("popart_core.poplar_un{tag}recoverable_runtime_error: it broke", "retry"),
+        ("popart_core.poplar_unknown_runtime_error: it broke", "retry"),
+        (TENSORFLOW.format("application_runtime_error"), "retry"),
+        (POPTORCH.format("Error", "poptorch_cpp_error") + " Failed to acquire 1 IPU(s)", "retry"),
+        (POPTORCH.format("Error", "poplar_stream_memory_allocation_error") + " Out of memory. Single stream", "retry"),
+        ("ZeroDivisionError: division by zero", "retry"),
+        ("Out of memory on tile 0: 9 bytes used but tiles only have 8 bytes of memory", "fail"),
+        ("Out of memory: Cannot fit all variable data onto one or more tiles", "fail"),
+        (
+            "Out of memory, the graph profile is available here: x\n" + POPTORCH.format("Error", "popart_exception"),
+            "fail",
+        ),
+        ("popart.session.OutOfMemoryException: x", "fail"),
+        (
+            "Failed to acquire 4 IPU(s)\nNo device found on the system with 4 IPUs: the configuration needs changing",
+            "fail",
+        ),
+    ],
+)
+def test_poplars_errors(text, action, tag):
+    pod = PodRun(name="p", uid="u", created_at=0, decides=True, exit_code=1, ended_at=1, reason="Error")
+    assert diagnose(pod, [tag + line for line in text.replace("{tag}", tag).splitlines()], []).action == action
+
+
+@needs_contract
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("burst", "success"),
+        ("graceful", "restart EvictionByEvictionAPI"),
+        ("evicted", "restart EvictionByEvictionAPI"),
+        ("deleted", "restart Deleted"),
+        ("oom", "retry OOMKilled"),
+        ("logs", "retry Error"),
+        ("nocmd", "fail StartError"),
+        ("badname", "fail InvalidImageName"),
+        ("noimage", "fail ErrImageNeverPull"),
+        ("nosecret", "retry CreateContainerConfigError"),
+    ],
+)
+def test_a_real_kubelets_statuses(name, expected):
+    seen = json.loads((CONTRACT / "kubelet-pod-statuses.json").read_text())[name]
+    pod, job, history = (
+        model.pod("job-worker-0", "u", 0, container="m"),
+        read_job(model.job({"launcherStatus": "Running"})),
+        History(),
+    )
+    pod["status"] = seen["status"]
+    pod["metadata"] |= {
+        "creationTimestamp": seen["status"]["startTime"],
+        "deletionTimestamp": seen["deletionTimestamp"],
+        "deletionGracePeriodSeconds": 3,
+    }
+    history.see_pod(read_pod(pod), job, now := seconds(seen["status"]["startTime"]) + 600)
+    verdict = assess(job, history, model.watch(), now)
+    assert ("success" if isinstance(verdict, Reached) else f"{verdict.action} {verdict.reason}") == expected
+
+
+@pytest.mark.parametrize(
+    ("evicted", "seen_before", "verdict"),
+    [(6, False, Reached), (5, True, Reached), (5, False, Failure), (4, False, Failure)],
+)
+def test_11_an_eviction_after_the_end_changes_nothing(evicted, seen_before, verdict):
+    job, history = read_job(model.job({"launcherStatus": "Completed"})), History()
+    for each in [None] * seen_before + [evicted]:
+        history.see_pod(read_pod(model.pod("job-worker-0", "u", 0, 0, 5, each)), job, model.T0 + 7)
+    assert isinstance(assess(job, history, model.watch(), model.T0 + 7), verdict)
+
+
+def test_resubmits_back_off_up_to_a_ceiling():
+    assert [back_off(5, times) for times in (0, 1, 2, 6, 10_000)] == [5, 10, 20, 300, 300]
+
+
+@pytest.mark.parametrize(
+    ("marks", "task", "orphan"),
+    [
+        ({}, TaskFacts("failed"), True),
+        ({}, TaskFacts(None), True),
+        ({}, TaskFacts("queued", max_tries=3), True),
+        *(
+            ({}, TaskFacts(state, max_tries=0), False)
+            for state in ("running", "deferred", "up_for_retry", "scheduled", "novel")
+        ),
+        ({}, None, False),
+        ({HELD_ANNOTATION: "kept"}, TaskFacts("success"), False),
+        ({HELD_ANNOTATION: "service"}, TaskFacts("success", "failed"), False),
+        ({HELD_ANNOTATION: "service", EXPIRES_ANNOTATION: model.stamp(1)}, TaskFacts("success"), False),
+        ({HELD_ANNOTATION: "service", EXPIRES_ANNOTATION: model.stamp(0)}, None, True),
+        ({HELD_ANNOTATION: "detached"}, TaskFacts("success", "running"), False),
+        ({HELD_ANNOTATION: "detached"}, TaskFacts("success", "success"), False),
+        ({HELD_ANNOTATION: "detached"}, TaskFacts("success", "failed"), True),
+    ],
+)
+def test_6_what_the_reaper_takes(marks, task, orphan):
+    assert is_orphan(JobView("job", "uid", 0, marks=marks), Owner.nobody(), task, model.T0)[0] == orphan

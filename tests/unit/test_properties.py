@@ -1,0 +1,159 @@
+"""The decision and the budgets, over generated sequences of events under generated readings of the controller."""
+
+import math
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_ipu.core import budget
+from airflow_ipu.core.attempts import Attempts
+from airflow_ipu.core.decide import Reached, Wait, assess
+from airflow_ipu.core.history import History
+from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.options import RunOptions
+from airflow_ipu.core.plan import plan_workload
+from airflow_ipu.core.records import Failure, Outcome
+from airflow_ipu.core.snapshot import read_job, read_pod
+from airflow_ipu.core.workload import Workload
+from tests.unit import model
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=600)
+FATES = st.lists(
+    st.sampled_from(["ok", "crash", "crash", "evicted_0", "evicted_137", "lost"]), min_size=40, max_size=40
+)
+
+
+@dataclass
+class Controller:
+    failed_word: str
+    failed_between: bool
+    counts_first: bool
+    restarts: bool
+    same_names: bool
+    restarts_every_instance: bool
+    status_first: bool
+    gap: float
+
+
+CONTROLLERS = st.builds(
+    Controller, st.sampled_from(["Failed", "Spilt"]), *[st.booleans()] * 6, st.sampled_from([0.01, 0.4, 3])
+)
+
+
+def play(controller, instances, policy, fates):
+    """One job's life, as (time, kind, object, instances truly finished so far, attempts so far)."""
+    now, count, finished, pods, attempt = 0, 0, set(), {}, 0
+
+    def event(kind, raw):
+        nonlocal now
+        now += controller.gap
+        return now, kind, raw, len(finished), attempt + 1
+
+    def status(word):
+        raw = model.job(
+            {"launcherStatus": word, "iPUPartitionCreated": True, "restartCount": count},
+            jobInstances=instances,
+            restartPolicy=policy,
+        )
+        return event("job", raw)
+
+    due = list(range(instances))
+    yield status("Pending")
+    while True:
+        started = {}
+        for index in due:
+            name = f"job-worker-{index}" + ("" if controller.same_names else f"-r{attempt}")
+            if controller.same_names and index in pods:
+                yield event("gone", pods[index])
+            started[index] = (name, f"{index}-{attempt}", now)
+            yield event("pod", model.pod(*started[index]))
+        count = attempt
+        yield status("Brewing")
+        failed, stuck = [], False
+        for index, identity in started.items():
+            fate = fates.pop() if fates else "ok"
+            evicted = now if fate.startswith(("evicted", "lost")) else None
+            if evicted:
+                yield event("pod", model.pod(*identity, evicted=evicted))
+            code = {"ok": 0, "crash": 1, "evicted_0": 0, "evicted_137": 137}.get(fate)
+            pods[index] = model.pod(*identity, code, now, evicted)
+            finished |= {index} if fate == "ok" else set()
+            failed += [index] if code else []
+            stuck |= fate == "lost"
+            if controller.status_first and index == due[-1] and not (failed or stuck):
+                yield status("Completed")
+            yield event("pod", pods[index])
+        if stuck:
+            return
+        if not (failed and controller.restarts and attempt < policy.get("backOffLimit", 0)):
+            yield status(controller.failed_word if failed else "Completed")
+            return
+        count += controller.counts_first
+        yield status(controller.failed_word if controller.failed_between else "Brewing")
+        attempt, due = attempt + 1, list(range(instances)) if controller.restarts_every_instance else failed
+
+
+def observe(events):
+    """Follows as the runtime does. Returns the verdict, the restarts counted, and the truth at that moment."""
+    history, watch, job = History(), model.watch(), None
+    for at, kind, raw, *truth in events:
+        now = model.T0 + at
+        if kind == "job":
+            history.see_job(job := read_job(raw), now)
+        else:
+            history.see_pod(read_pod(raw), job, now)
+        if kind == "gone":
+            history.see_gone(raw["metadata"]["uid"], job, now, witnessed=True)
+        history = History.model_validate_json(history.model_dump_json(exclude_defaults=True))
+        history.see_time(now)
+        if not isinstance(verdict := assess(job, history, watch, now), Wait):
+            return verdict, Attempts(job, history).restarts, *truth
+    for _ in range(10):
+        assert now < verdict.until < math.inf, "nothing more will happen, so a wait must have an end"
+        history.see_time(now := verdict.until)
+        if not isinstance(verdict := assess(job, history, watch, now), Wait):
+            return verdict, Attempts(job, history).restarts, *truth
+    raise AssertionError("it never ended")
+
+
+@SEEDED
+@given(CONTROLLERS, st.integers(1, 3), st.integers(0, 3), FATES)
+def test_success_needs_evidence_and_finished_work_is_a_success(controller, instances, limit, fates):
+    events = list(play(controller, instances, {"type": "OnFailure", "backOffLimit": limit}, fates))
+    verdict, _, finished, attempts = observe(events)
+    if isinstance(verdict, Reached):
+        assert finished == instances
+    elif instances == 1:
+        assert (events[-1][3], attempts) == (0, events[-1][4]), "it gave up on a job that the operator went on with"
+
+
+@SEEDED
+@given(CONTROLLERS, st.integers(0, 3), st.integers(0, 3), FATES)
+def test_a_task_ends_within_its_budgets(controller, limit, infra, fates):
+    owner, options = Owner.nobody(), RunOptions(restart_policy={"back_off_limit": limit}, infra_restarts=infra)
+    plan, ledger = plan_workload(Workload(image="i"), options, owner, "c", "n", 64), budget.opened(None, owner, None, 0)
+    runs, all_fates = 0, list(fates)
+    while ledger.outcome is None:
+        policy = plan.submission(plan.choices[0], "job", ledger, lambda text, name: text)["spec"]["restartPolicy"]
+        verdict, restarts, _, attempts = observe(play(controller, 1, policy, fates))
+        failure = verdict if isinstance(verdict, Failure) else None
+        ledger, _ = budget.settled(ledger, Outcome(goal="finished", failure=failure, restarts=restarts), plan, 0)
+        runs += attempts
+        assert runs <= 1 + limit + infra
+    met = all_fates[len(fates) :]
+    assert (ledger.restarts, ledger.outcome.failure is None) == (runs - 1, "ok" in met)
+    if set(met) == {"crash"}:
+        assert runs == 1 + limit
+
+
+@SEEDED
+@given(st.text(max_size=8), st.booleans(), st.booleans(), st.integers(0, 5))
+def test_no_word_hangs_a_task_or_passes_for_success(word, partition, ended, count):
+    status = {
+        "launcherStatus": word,
+        "iPUPartitionCreated": partition,
+        "restartCount": count,
+        "completionTime": model.stamp(1) if ended else None,
+    }
+    assert isinstance(observe([(1, "job", model.job(status), 0, 0)])[0], Failure)
