@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import airflow
+import jinja2
 from airflow.sdk import Variable
 
 VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2])
@@ -136,6 +139,16 @@ def run_state(ti: Any) -> str:
 
     state = RuntimeTaskInstance.get_dagrun_state(ti.dag_id, ti.run_id)
     return getattr(state, "value", state)
+
+
+def spare_trigger_logs(context: Any) -> None:
+    """A triggerer overwrites a try's log when it gets that try again, so a second deferral would erase the first's."""
+    ti, template = context["ti"], conf.get("logging", "log_filename_template") or ""
+    with contextlib.suppress(OSError, jinja2.TemplateError):
+        name = jinja2.Template(template).render({**context, "try_number": ti.try_number})
+        own = Path(conf.get("logging", "base_log_folder") or "", name).expanduser()
+        for file in own.parent.glob(f"{own.name}.trigger.*[0-9].log"):
+            file.rename(file.with_suffix(f".{time.time_ns()}.earlier.log"))
 
 
 def is_unmapped(operator: Any) -> bool:

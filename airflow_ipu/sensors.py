@@ -54,7 +54,7 @@ class _Sensor(IPUBaseOperator, BaseSensorOperator):
             next_step = self._run(drive)
             if isinstance(next_step, Outcome) and next_step.failure and next_step.failure.code == "deadline":
                 raise compat.AirflowSensorTimeout(next_step.failure.message)
-            return self._report(context, self._ended(next_step, found=found), found)
+            return self._report(context, self._ended(context, next_step, found=found), found)
         except (IPUError, compat.AirflowSensorTimeout) as error:
             not_yet = poking and isinstance(error, compat.AirflowSensorTimeout)
             if (self.soft_fail or self.never_fail) and not not_yet and not isinstance(error, Interrupted):

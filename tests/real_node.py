@@ -37,9 +37,11 @@ def real():
     command = [sys.executable, "-m", "airflow_ipu", "sandbox", "controller", "--kubeconfig", os.environ["KUBECONFIG"]]
     command += ["--node", os.environ["IPU_REAL_NODE"], "--reading", "reuses_pod_names=false"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as controller:
-        assert b"running" in controller.stdout.readline()
-        yield {"configs": {"main": ClusterConfig(Source())}, "image": os.environ["IPU_REAL_IMAGE"]}
-        controller.terminate()
+        try:
+            assert b"running" in controller.stdout.readline()
+            yield {"configs": {"main": ClusterConfig(Source())}, "image": os.environ["IPU_REAL_IMAGE"]}
+        finally:
+            controller.terminate()
 
 
 def account(task):

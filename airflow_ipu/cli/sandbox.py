@@ -61,4 +61,8 @@ def controller(arguments: Namespace) -> None:
     from airflow_ipu.kube.credentials import Source
     from airflow_ipu.sandbox.daemon import control_alone
 
-    asyncio.run(control_alone(Source(path=arguments.kubeconfig), arguments.ipus, arguments.node, _readings(arguments)))
+    asyncio.run(
+        control_alone(
+            Source(path=arguments.kubeconfig), arguments.ipus, arguments.node, _readings(arguments), arguments.say
+        )
+    )

@@ -43,7 +43,7 @@ def assess(job: JobView | None, history: History, watch: Watch, now: float, *, e
     verdict = _assess(job, history, watch, now, exists and job is not None)
     if isinstance(verdict, Wait) and watch.deadline is not None:
         if now >= watch.deadline:
-            return Failure(code="deadline", message=f"Time ran out for {watch.job}. {verdict.reason}.")
+            return Failure(code="deadline", message=f"Time ran out for {watch.job}. {verdict.reason}".strip())
         return replace(verdict, until=min(verdict.until, watch.deadline))
     return verdict
 

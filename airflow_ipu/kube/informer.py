@@ -22,7 +22,8 @@ T = TypeVar("T")
 Change = Literal["present", "deleted", "missed"]
 Listener = Callable[[T, Change], None]
 
-# An idle watch gets a bookmark about once a minute.
+# The server is asked to end each watch after a minute, so a longer silence means a dead connection.
+WATCH_SECONDS = 60
 SILENCE_SECONDS = 75
 # How long a refusal is taken for a passing one, before a watch has ever been allowed.
 FIRST_REFUSAL_SECONDS = 5
@@ -96,6 +97,7 @@ class Informer(Generic[T]):
                         if event["type"] != "BOOKMARK":
                             self._store(event["object"], "deleted" if event["type"] == "DELETED" else "present")
                         failures, refused_since = 0, None
+                    failures = 0
                     await asyncio.sleep(max(0, began + 1 - time.monotonic()))
             except Exception as error:
                 self.error = error if isinstance(error, KubeError) else KubeError(f"Watching {self._path}: {error!r}")
@@ -135,6 +137,7 @@ class Informer(Generic[T]):
             "allowWatchBookmarks": "true",
             "labelSelector": self._selector,
         }
+        params["timeoutSeconds"] = str(WATCH_SECONDS)
         async with self._client.open("GET", self._path, params, silence=SILENCE_SECONDS) as content:
             self.error, self._broken, self._has_watched = None, False, True
             rest = b""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import BaseOperator
 
-from airflow_ipu import settings
+from airflow_ipu import compat, settings
 from airflow_ipu.core.options import InvalidSpec
 from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUSpecError
 from airflow_ipu.operators import templating
@@ -177,7 +177,6 @@ class IPUBaseOperator(BaseOperator):
         return None
 
     async def _follow_here(self, cluster: Any, watch: Watch, context: Any) -> Outcome:
-        from airflow_ipu import compat
         from airflow_ipu.core.history import History
         from airflow_ipu.runtime.follow import follow
         from airflow_ipu.state import HISTORY_XCOM
@@ -210,13 +209,14 @@ class IPUBaseOperator(BaseOperator):
                 break
         return next_step
 
-    def _ended(self, next_step: Watch | Outcome, **carried: Any) -> Outcome:
+    def _ended(self, context: Any, next_step: Watch | Outcome, **carried: Any) -> Outcome:
         """Defers for a wait, raises for a failure, and otherwise returns the outcome."""
         from airflow_ipu.core.records import Watch
         from airflow_ipu.exceptions import error_for
         from airflow_ipu.triggers import IPUTrigger
 
         if isinstance(next_step, Watch):
+            compat.spare_trigger_logs(context)
             self.defer(
                 trigger=IPUTrigger(next_step.model_dump_json(), time.time()),
                 method_name="execute_complete",

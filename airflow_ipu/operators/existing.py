@@ -86,7 +86,7 @@ class IPUScaleOperator(_ExistingJobOperator):
 
             return await self._drive(clusters, step, outcome, context)
 
-        self._ended(self._run(drive), found=found)
+        self._ended(context, self._run(drive), found=found)
         self.log.info("%s instances are ready", arguments.instances)
         return self._publish(context, found | {"instances": arguments.instances})
 
@@ -114,7 +114,7 @@ class IPUDeleteOperator(_ExistingJobOperator):
             watch = await removal.remove(cluster, job, self._arguments().timeouts, self._deadline())
             return (await self._wait(clusters, watch, context) or watch) if watch else Outcome(goal="gone")
 
-        self._ended(self._run(drive))
+        self._ended(context, self._run(drive))
 
     def execute_complete(self, context: Any, event: dict[str, str]) -> None:
-        self._ended(outcome_in(event))
+        self._ended(context, outcome_in(event))

@@ -108,7 +108,7 @@ class IPURunOperator(IPUBaseOperator):
                 "choice": ledger.choice,
             }
         self._link(context, links.ServiceLink.xcom_key, ledger.url)
-        final = self._ended(next_step)
+        final = self._ended(context, next_step)
         for outlet in self.outlets:
             with contextlib.suppress(TypeError, KeyError):
                 context["outlet_events"][outlet].extra.update(self._facts)

@@ -125,7 +125,9 @@ def _spawned(world: World, handler: Handler, reader: asyncio.StreamReader, write
     world.spawn(handler(reader, writer))
 
 
-async def control_alone(source: Source, ipus: int, node: str | None, readings: Readings) -> None:
+async def control_alone(
+    source: Source, ipus: int, node: str | None, readings: Readings, say: Callable[[str], None]
+) -> None:
     """The stand-in controller, for a cluster that has real nodes."""
     stop = _stop_signal()
     async with contextlib.AsyncExitStack() as stack:
@@ -145,7 +147,7 @@ async def control_alone(source: Source, ipus: int, node: str | None, readings: R
         stack.push_async_callback(world.close)
         world.readings_by_namespace[""] = readings
         Controller(world, Pool(world, ipus), node), Collector(world)
-        print(f"The stand-in controller is running, with {ipus} IPUs", flush=True)
+        say(f"The stand-in controller is running, with {ipus} IPUs")
         await stop.wait()
 
 

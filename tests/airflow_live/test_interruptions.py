@@ -67,6 +67,14 @@ def test_3_and_4_a_run_that_times_out_frees_its_ipus_and_a_clear_replaces_the_jo
         assert (each.ends(), each.is_emptied(30), each.runs) == ("skipped", True, 1)
 
 
+@pytest.mark.short
+def test_12_a_resubmitted_jobs_log_keeps_every_attempt(scene, ipu_sandbox):
+    evicted = scene("last_try_deferred", readings={"finalizer_seconds": 12}).started()
+    ipu_sandbox.fault("evict", namespace=evicted.namespace)
+    assert (evicted.started(2).release().ends(), evicted.runs, evicted.jobs) == ("success", 2, [])
+    assert (evicted.run.log("job").count("started"), evicted.run.xcom("job", "restarts")) == (2, 1)
+
+
 def stall(airflow, name):
     """Stops the process at a moment when it holds no lock on SQLite, which would stall all of Airflow."""
 
@@ -111,6 +119,8 @@ def test_5_and_7_triggerers_come_and_go(scene, airflow):
     goes_on()
     goes_on()
     airflow.kill("second")
+    airflow.kill("triggerer")
+    airflow.start("triggerer")
     goes_on()
 
     assert (steady.release().ends(), steady.runs, steady.run.task("job")["try_number"]) == ("success", 1, 1)

@@ -28,9 +28,10 @@ telemetry.record_reaped(4)
         server.bind(("127.0.0.1", 0))
         server.settimeout(10)
         settings = {"ON": "True", "HOST": "127.0.0.1", "PORT": str(server.getsockname()[1])}
+        env = {f"AIRFLOW__METRICS__STATSD_{name}": value for name, value in settings.items()}
         subprocess.run(
             [sys.executable, "-c", code],
-            env=os.environ | {f"AIRFLOW__METRICS__STATSD_{k}": v for k, v in settings.items()} | ONLY_OURS,
+            env=os.environ | env | ONLY_OURS,
             check=True,
         )
         sent = dict(server.recv(999).decode().removeprefix("airflow.ipu.").split("|")[0].split(":") for _ in range(6))
