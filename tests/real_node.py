@@ -27,7 +27,7 @@ CASES = {
     "is restarted": {"command": FIRST, "pod_template": {"containers": [{"name": "main", "env": [POD_NAME]}]}},
     "keeps text": {"command": ["echo", "$(HOME)", "p$$w", "$(A)"], "env": {"A": "p$$w$(B)"}},
     "overflows its result": {"command": "seq 3000 > $IPU_RESULT_FILE"},
-    "has no such program": {"command": ["nope"]},
+    "has no such program": {"command": ["nope"], "restart_policy": "Never"},
     "has no such secret": {"command": "true", "mounts": [{"secret": "nope"}], "timeouts": {"pod_error": 8}},
 }
 

@@ -60,3 +60,11 @@ def apply(sandbox, namespace, *items):
         "-",
         stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
     )
+
+
+def contains(whole, part):
+    if isinstance(part, dict):
+        return all(contains(whole.get(key), value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(contains, whole, part))
+    return whole == part

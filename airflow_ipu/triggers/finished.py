@@ -16,6 +16,8 @@ from airflow_ipu.triggers.loading import load_runtime
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome
 
+ARGUMENTS = ("label_selector", "kubernetes_conn_id", "namespace", "include_failed")
+
 
 class IPUJobFinishedTrigger(BaseEventTrigger):
     """Fires once for each IPUJob that matches `label_selector` and finishes after the watcher first started."""
@@ -32,15 +34,19 @@ class IPUJobFinishedTrigger(BaseEventTrigger):
         self.namespace, self.include_failed = namespace, include_failed
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        names = ("label_selector", "kubernetes_conn_id", "namespace", "include_failed")
-        return "airflow_ipu.triggers.IPUJobFinishedTrigger", {name: getattr(self, name) for name in names}
+        return "airflow_ipu.triggers.IPUJobFinishedTrigger", {name: getattr(self, name) for name in ARGUMENTS}
+
+    @property
+    def _memory_key(self) -> str:
+        arguments = {name: getattr(self, name) for name in ARGUMENTS}
+        return f"airflow_ipu_watcher_{digest(arguments)}"
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await load_runtime()
         from airflow_ipu.hooks import off_loop, shared_clusters
         from airflow_ipu.runtime.finishes import Finishes
 
-        key = f"airflow_ipu_watcher_{digest(self.serialize()[1])}"
+        key = self._memory_key
         saved = await off_loop(compat.get_variable, key)
         memory: dict[str, Any] = json.loads(saved) if saved else {"format": 1, "since": time.time(), "reported": []}
 

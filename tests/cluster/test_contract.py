@@ -10,7 +10,7 @@ from airflow_ipu.core.records import Ledger
 from airflow_ipu.runtime.cluster import collection
 from airflow_ipu.sandbox import crd
 from tests.cluster.harness import Task, config_of, on_cluster
-from tests.support import CONTRACT, CRD, IMAGE, needs_contract
+from tests.support import CONTRACT, CRD, IMAGE, contains, needs_contract
 
 pytestmark = needs_contract
 
@@ -37,14 +37,6 @@ def stored(sandbox, namespace, tmp_path, command=None, **arguments):
         config_of(sandbox),
         lambda cluster: cluster.client.create(collection(namespace, body["kind"]), body, dry_run=True),
     )
-
-
-def contains(whole, part):
-    if isinstance(part, dict):
-        return all(contains(whole.get(key), value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
-    return whole == part
 
 
 def test_our_crd_agrees_on_every_job_level_field(real):

@@ -1,0 +1,58 @@
+"""What a release stored must go on working. A sample in tests/golden is never edited; a new format gets a new file."""
+
+import json
+from pkgutil import resolve_name
+
+import pytest
+
+from airflow_ipu import state
+from airflow_ipu.core.history import History
+from airflow_ipu.core.naming import owner_of, stamped
+from airflow_ipu.core.records import Ledger, Outcome, Watch
+from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.story import Audience
+from tests.cluster.harness import Task, config_of, on_cluster
+from tests.support import ROOT, apply, contains, objects
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/golden").glob("*.json")), ids=lambda file: file.stem)
+def golden(request):
+    return json.loads(request.param.read_text())
+
+
+def test_names_labels_and_folders_are_unchanged(golden):
+    metadata = golden["job"]["metadata"]
+    owner = owner_of(metadata["annotations"])
+    assert stamped({"kind": "Pod"}, owner.job_name(None, 0), owner, {})["metadata"]["labels"] == metadata["labels"]
+    assert f"/runs/{owner.folder}/checkpoints" in json.dumps(golden["job"])
+    assert (state.LEDGER_XCOM, state.HISTORY_XCOM, state._handover_key("u")) == (
+        "ipu_ledger",
+        "ipu_history",
+        "airflow_ipu_outcome_u",
+    )
+
+
+def test_records_open_whole(golden):
+    for name, kind in {"ledger": Ledger, "closed_ledger": Ledger, "history": History, "outcome": Outcome}.items():
+        assert contains(kind.model_validate(golden[name]).model_dump(), golden[name]), name
+
+
+def test_triggers_inflate(golden):
+    waiting, watcher = (resolve_name(path)(**arguments) for path, arguments in golden["triggers"])
+    assert contains(waiting.watch.model_dump(), json.loads(golden["triggers"][0][1]["watch"]))
+    assert watcher._memory_key == golden["watcher_variable"]
+
+
+def test_a_task_in_flight_is_picked_up(golden, ipu_sandbox, namespace, tmp_path):
+    apply(ipu_sandbox, namespace, golden["job"])
+    here = {"namespace": namespace, "uid": objects(ipu_sandbox, namespace)[0]["metadata"]["uid"]}
+    watch, lines = Watch.model_validate_json(golden["triggers"][0][1]["watch"]), []
+    watch.job = watch.job.model_copy(update=here)
+    # The sample is old, and its wait for a partition with it.
+    watch.timeouts.partition = None
+    outcome = on_cluster(config_of(ipu_sandbox), lambda cluster: follow(cluster, watch, Audience(say=lines.append)))
+    assert (outcome.results, "using ***" in lines) == (["42"], True)
+
+    retry = Task(ipu_sandbox, namespace, tmp_path, "exit 1", owner=golden["ledger"]["owner"])
+    retry.saved = json.dumps(golden["ledger"] | {"job": golden["ledger"]["job"] | here})
+    assert (retry.retry().results, retry.runs, retry.left_nothing) == ([42], 1, True)
