@@ -1,4 +1,4 @@
-"""Every difference between the supported versions of Airflow, and every use of its unpublished modules."""
+"""Every difference between the supported versions of Airflow, and what tasks and triggers need of its internals."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ def stats() -> Any:
     return Stats
 
 
-def redact(text: str, name: str | None) -> str:
+def redact(text: str) -> str:
     from airflow.sdk._shared.secrets_masker import redact as airflow_redact
 
-    return str(airflow_redact(text, name))
+    return str(airflow_redact(text))
 
 
 def in_task_or_trigger() -> bool:
@@ -70,6 +70,22 @@ def in_task_or_trigger() -> bool:
     from airflow.sdk.execution_time import task_runner
 
     return getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
+
+
+def _ask_supervisor(request: str, **fields: str) -> Any | None:
+    """None only if Airflow says that there is no such thing. The SDK's own look-ups say so of an outage too."""
+    from airflow.sdk.exceptions import AirflowRuntimeError
+    from airflow.sdk.execution_time import comms, task_runner
+
+    try:
+        reply = task_runner.SUPERVISOR_COMMS.send(getattr(comms, request)(**fields))
+        if isinstance(reply, comms.ErrorResponse):
+            raise AirflowRuntimeError(reply)
+    except AirflowRuntimeError as error:
+        if error.error.error.name.endswith("_NOT_FOUND"):
+            return None
+        raise
+    return reply
 
 
 def _variables() -> Any:
@@ -81,7 +97,9 @@ def _variables() -> Any:
 
 
 def get_variable(key: str) -> str | None:
-    return _variables().get(key, None)
+    if not in_task_or_trigger():
+        return _variables().get(key, None)
+    return getattr(_ask_supervisor("GetVariable", key=key), "value", None)
 
 
 def set_variable(key: str, value: str, description: str) -> None:
@@ -104,6 +122,8 @@ def get_connection(conn_id: str) -> Any | None:
         from airflow.models import Connection
 
         return Connection.get_connection_from_secrets(conn_id)
+    if in_task_or_trigger() and _ask_supervisor("GetConnection", conn_id=conn_id):
+        raise AirflowException(f"Looking up the connection {conn_id!r} failed, though it exists.")
     return None
 
 

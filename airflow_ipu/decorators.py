@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +60,7 @@ class _IPUDecoratedOperator(DecoratedOperator, IPUTrainingOperator):
         return plan
 
     def _report(self, context: Any, outcome: Outcome) -> Any:
-        reply = json.loads(outcome.results[0] or "null")
+        reply = outcome.values()[0]
         if not isinstance(reply, dict) or not reply.keys() & {"value", "error"}:
             raise IPUResultError("The job ended with exit code 0, but the function's return value is not in its log.")
         if "error" in reply:

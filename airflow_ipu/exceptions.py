@@ -53,14 +53,16 @@ class IPUResultError(IPUError, AirflowFailException):
 
 def error_for(failure: Failure) -> IPUError:
     if failure.code not in ("job_failed", "turned_away"):
-        kinds = {
+        kinds: dict[str, type[IPUError]] = {
             "bad_spec": IPUSpecError,
             "bad_result": IPUResultError,
             "cluster": IPUClusterError,
             "deleted": IPUJobDeletedError,
             "never_fits": IPUCapacityError,
+            "deadline": IPUTimeoutError,
+            **{f"{stage}_timeout": IPUTimeoutError for stage in ("controller", "partition", "start", "deletion")},
         }
-        return kinds.get(failure.code, IPUTimeoutError)(failure.message)
+        return kinds[failure.code](failure.message)
     lines = "".join(f"\n  | {line}" for line in failure.last_lines)
     kind = IPUFatalJobError if failure.action == "fail" else IPUJobError
     error = kind(failure.message + (lines and f"\nIts last lines:{lines}"))

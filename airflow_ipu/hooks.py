@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tenacity
 from asgiref.sync import sync_to_async
 
 from airflow_ipu import compat, settings
@@ -75,13 +76,25 @@ def own_clusters() -> Clusters:
 def shared_clusters() -> Clusters:
     """For the triggerer's and the API server's loops, which must never wait."""
 
+    async def look_up(conn_id: str) -> ClusterConfig:
+        # A job must not fail because Airflow's own API was out for a moment.
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Exception) and not isinstance(error, CredentialsError)
+            ),
+            wait=tenacity.wait_random_exponential(max=10),
+            stop=tenacity.stop_after_delay(float(settings.text("api_patience")) if compat.in_task_or_trigger() else 0),
+            reraise=True,
+        )
+        return await retrying(off_loop, cluster_config, conn_id)
+
     async def resolve(conn_id: str) -> ClusterConfig:
         asked_at, task = _lookups.get(conn_id, (0, None))
         usable = task and task.get_loop() is asyncio.get_running_loop()
         if not (task and usable) or (
             task.done() and (task.cancelled() or task.exception() or time.monotonic() - asked_at > CONNECTION_SECONDS)
         ):
-            task = asyncio.create_task(off_loop(cluster_config, conn_id), context=contextvars.Context())
+            task = asyncio.create_task(look_up(conn_id), context=contextvars.Context())
             _lookups[conn_id] = (time.monotonic(), task)
         return await asyncio.shield(task)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_ipu import compat, settings
-from airflow_ipu.core.options import Count, Options, Timeouts, plain_data, validated
+from airflow_ipu.core.options import Count, FailureRule, Options, RunOptions, Timeouts, plain_data
 from airflow_ipu.core.workload import check_ipus
 from airflow_ipu.exceptions import IPUError
 from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
-from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
@@ -103,21 +101,26 @@ class IPUJobSensor(_JobSensor):
     """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`."""
 
     def __init__(
-        self, *, timeouts: Timeouts | dict[str, Any] | None = None, get_logs: bool = True, **kwargs: Any
+        self,
+        *,
+        timeouts: Timeouts | dict[str, Any] | None = None,
+        failure_rules: Sequence[FailureRule | dict[str, Any]] | None = None,
+        get_logs: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.timeouts = plain_data(timeouts)
         self.get_logs = get_logs
-        self._timeouts()
+        self.failure_rules = plain_data(failure_rules)
+        self._options()
 
-    def _timeouts(self) -> Timeouts:
-        with spec_errors(self.task_id):
-            return validated(Timeouts, self.timeouts or {})
+    def _options(self) -> RunOptions:
+        return self._validated(RunOptions)
 
     async def _step(
         self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
     ) -> Watch | Outcome:
-        from airflow_ipu.core.records import Outcome, Watch
+        from airflow_ipu.core.records import Ledger, Outcome, Watch
         from airflow_ipu.runtime import existing
 
         owner = self._owner(context)
@@ -127,31 +130,41 @@ class IPUJobSensor(_JobSensor):
         if outcome is None:
             job, view = await existing.locate(cluster, job)
             found.update(whereabouts(job))
-            saved = Outcome.model_validate_json(text) if (text := memory.load()) else None
-            if saved and job.uid in (None, saved.uid) and (view is None or view.deleting_since):
-                outcome = saved  # An earlier try deleted the job, and died before it could report.
+            saved = Ledger.model_validate_json(text) if (text := memory.load()) else None
+            # After a clear, a bare name means the next job of that name.
+            same_job = (
+                saved and saved.outcome and (job.uid == saved.outcome.uid if job.uid else owner.continues(saved.owner))
+            )
+            if saved and saved.outcome and same_job and (view is None or view.deleting_since):
+                outcome = saved.outcome  # An earlier try deleted the job, and died before it could report.
             elif view is None and isinstance(self.job, dict) and self.job.get("ipu_seconds"):
                 return Outcome(goal="finished", uid=job.uid)  # Its own task has seen it through.
             else:
                 # In reschedule mode every look starts afresh, and would show the log again.
                 logs: Any = "scan" if not self.get_logs else "last" if self.reschedule else "show"
                 return Watch(
-                    job=job, goal="finished", since=time.time(), deadline=deadline, timeouts=self._timeouts(), logs=logs
+                    job=job,
+                    goal="finished",
+                    since=time.time(),
+                    deadline=deadline,
+                    timeouts=self._options().timeouts,
+                    rules=self._options().failure_rules,
+                    logs=logs,
                 )
         if outcome.goal == "gone":
             if outcome.failure:
                 self.log.warning("%s", outcome.failure.message)
-            return Outcome.model_validate_json(memory.load() or "")
+            return Ledger.model_validate_json(memory.load() or "").outcome or outcome
         if outcome.failure and outcome.failure.code in ("deadline", "cluster"):
             return outcome
         found["uid"] = job.uid = outcome.uid
-        memory.save(outcome.model_dump_json())
+        memory.save(Ledger(owner=owner, waiting_since=0, outcome=outcome).model_dump_json())
         return await existing.collect(cluster, job, outcome.failure, owner.installation) or outcome
 
     def _report(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
         facts = (self.job if isinstance(self.job, dict) else {}) | found
         if outcome.results:
-            results = [None if text is None else json.loads(text) for text in outcome.results]
+            results = outcome.values()
             as_list = len(results) > 1 or isinstance(facts.get("result"), list)
             facts |= {
                 "restarts": outcome.restarts,
@@ -178,11 +191,8 @@ class IPUCapacitySensor(_Sensor):
         self._wanted(parsing=True)
 
     def _wanted(self, parsing: bool = False) -> _Wanted:
-        given = {"ipus": self.ipus, "partitions": self.partitions}
+        wanted = self._validated(_Wanted, parsing)
         with spec_errors(self.task_id):
-            wanted = validated(
-                _Wanted, {name: value for name, value in given.items() if not parsing or is_known(value)}
-            )
             check_ipus(wanted.ipus, settings.max_ipus())
         return wanted
 

@@ -45,7 +45,7 @@ class Population:
         return self
 
     async def _start(self, name):
-        body = PLAN.submission(PLAN.choices[0], name, Ledger(owner=OWNER, waiting_since=0), lambda text, name: text)
+        body = PLAN.submission(PLAN.choices[0], name, Ledger(owner=OWNER, waiting_since=0), str)
         job = await self.client.create(self.jobs, body)
         status = {"launcherStatus": "Running", "desiredReplicas": 1, "lastMessage": "", "iPUPartitionCreated": True}
         await self.client.request("PATCH", f"{self.jobs}/{name}/status", body={"status": status})

@@ -24,9 +24,8 @@ from airflow_ipu.core.records import JobRef
 from airflow_ipu.hooks import cluster_config
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.runtime import reaper
-from airflow_ipu.runtime.cluster import Cluster, collection
+from airflow_ipu.runtime.cluster import Cluster, collection, explain
 from airflow_ipu.runtime.doctor import Check, examine
-from airflow_ipu.runtime.follow import explain
 from airflow_ipu.runtime.probe import Probe
 from airflow_ipu.ui.survey import Survey, Surveyor
 

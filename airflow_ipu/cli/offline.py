@@ -29,14 +29,14 @@ def render(arguments: Namespace) -> None:
     job, owner = clean_manifest(read_file(arguments.file, ["."]), ceiling, arguments.file), Owner.nobody()
     plan = plan_manifest(job, RunOptions(), owner, arguments.conn_id, arguments.namespace)
     choice, name = plan.choices[0], owner.job_name(plan.readable_name, 0)
-    body = plan.submission(choice, name, Ledger(owner=owner, waiting_since=0), lambda text, name: text)
+    body = plan.submission(choice, name, Ledger(owner=owner, waiting_since=0), str)
     if choice.namespace:
         body["metadata"]["namespace"] = choice.namespace
     if arguments.server:
         from airflow_ipu.cli.cluster import dry_run
 
         dry_run(arguments.conn_id, choice.namespace, body)
-    arguments.say(yaml.dump(body, Dumper=_Dumper, allow_unicode=True), end="")
+    arguments.say(yaml.dump(body, Dumper=_Dumper), end="")
 
 
 def rbac(arguments: Namespace) -> None:

@@ -9,16 +9,15 @@ import math
 from dataclasses import dataclass, field, replace
 
 from airflow_ipu.core.attempts import Attempts, first_to_fail
-from airflow_ipu.core.history import STOP_SLACK, History, PodRun
+from airflow_ipu.core.history import STOP_SLACK, STUCK_REASONS, History, PodRun
 from airflow_ipu.core.records import Code, Failure, Stage, Watch
 from airflow_ipu.core.rules import diagnose
 from airflow_ipu.core.snapshot import JobView
 
-# How long the pods' own statuses may lag behind the job's.
+# How long the operator, or the garbage collector, may take to act on what the pods show.
 STATUS_LAG = 30
 # How long to give the operator to make a deleted pod again where no restart is due.
 REMAKE_GRACE = 10
-STUCK_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _assess(job: JobView | None, history: History, watch: Watch, now: float, exi
             return Wait("waiting", f"Waiting for {watch.job} to be created")
         return _deleted(watch)
     attempts = Attempts(job, history, serving=watch.goal in ("ready", "scaled"))
-    if watch.goal == "finished" and (success := _success(attempts, history, now)):
+    if watch.goal == "finished" and (success := _success(attempts)):
         return success
     if not job.is_pod and (not exists or job.deleting_since):
         return _deleted(watch)
@@ -89,7 +88,7 @@ def _has_run(job: JobView) -> bool:
 def _deleted(watch: Watch) -> Failure:
     if watch.job.kind == "Pod":
         return Failure(code="job_failed", action="restart", reason="Deleted", message=f"{watch.job} was deleted.")
-    return Failure(code="deleted", message=f"{watch.job} was deleted by someone else.")
+    return Failure(code="deleted", reason="Deleted", message=f"{watch.job} was deleted by someone else.")
 
 
 def _going(job: JobView, watch: Watch, now: float) -> Verdict:
@@ -113,18 +112,14 @@ def _pods_going(history: History, watch: Watch, now: float) -> Verdict:
     return Wait("waiting", "", until) if now < until else Reached()
 
 
-def _success(attempts: Attempts, history: History, now: float) -> Verdict | None:
+def _success(attempts: Attempts) -> Reached | None:
     if attempts.proven_by_pods():
         return Reached(attempts.winners())
-    if not attempts.job.completed:
+    if not attempts.job.completed or attempts.running:
         return None
     # The operator also says Completed of a pod that was evicted and exited 0.
     if any(pod.decides and not pod.vanished for pod in attempts.unreplaced()):
         return None
-    if any(pod.stop_asked_at for pod in attempts.running):
-        return None
-    if attempts.running and now < history.word_at + STATUS_LAG:
-        return Wait("running", "", history.word_at + STATUS_LAG)
     return Reached(attempts.winners(), hearsay=len(attempts.succeeded) < attempts.needed)
 
 
@@ -206,29 +201,28 @@ def _before_partition(job: JobView, history: History, watch: Watch, now: float) 
     return _within(verdict, history.word_at, patience, now, "turned_away", message)
 
 
-def _starting(pods: list[PodRun], watch: Watch, now: float) -> Verdict | None:
+def _starting(pods: list[PodRun], since: float, watch: Watch, now: float) -> Verdict | None:
+    """`since`: no pod could have started earlier."""
     waiting = [pod for pod in pods if pod.started_at is None]
     if not waiting:
         return None
     pod = min(waiting, key=lambda pod: (pod.reason not in STUCK_REASONS, not pod.message, pod.created_at))
-    limits = [watch.timeouts.pod_start, watch.timeouts.pod_error if pod.reason in STUCK_REASONS else None]
-    limit = min((limit for limit in limits if limit is not None), default=None)
     why = ": ".join(filter(None, (pod.reason, pod.message))).rstrip(".")
     wait = Wait("starting", f"Pod {pod.name} has not started: {why}" if pod.message else "")
-    start = max(pod.created_at, watch.since) if watch.goal == "scaled" else pod.created_at
-    verdict = _within(
-        wait, start, limit, now, "start_timeout", f"After {{limit}}, pod {pod.name} has not started. {why}"
-    )
-    return (
-        verdict.model_copy(update={"pod": pod.name, "reason": pod.reason}) if isinstance(verdict, Failure) else verdict
-    )
+    message = f"After {{limit}}, pod {pod.name} has not started. {why}"
+    verdict = _within(wait, max(pod.created_at, since), watch.timeouts.pod_start, now, "start_timeout", message)
+    if isinstance(verdict, Wait) and pod.stuck_at and pod.reason in STUCK_REASONS:
+        verdict = _within(verdict, pod.stuck_at, watch.timeouts.pod_error, now, "start_timeout", message)
+    if isinstance(verdict, Failure):
+        return verdict.model_copy(update={"pod": pod.name, "reason": pod.reason})
+    return verdict
 
 
 def _under_way(attempts: Attempts, history: History, watch: Watch, now: float) -> Verdict:
     job = attempts.job
     if stopping := [pod.stop_due_at for pod in attempts.live if pod.stop_due_at]:
         return Wait("running", "", min(stopping) + STOP_SLACK)
-    if verdict := _starting(attempts.live, watch, now):
+    if verdict := _starting(attempts.live, history.partition_at or 0, watch, now):
         return verdict
     last_change = max((pod.ended_at or pod.started_at or 0 for pod in attempts.pods), default=history.partition_at or 0)
     if not attempts.running:
@@ -251,7 +245,7 @@ def _scaling(attempts: Attempts, watch: Watch, now: float) -> Verdict:
     wanted, ready = watch.instances * attempts.job.workers, sum(pod.ready for pod in attempts.running)
     if ready == wanted == len(attempts.running):
         return Reached()
-    starting = _starting(attempts.live, watch, now)
+    starting = _starting(attempts.live, watch.since, watch, now)
     if isinstance(starting, Failure):
         return starting
     why = starting.reason if isinstance(starting, Wait) else ""

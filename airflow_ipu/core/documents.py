@@ -51,6 +51,10 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
     source = "".join(text.splitlines()[line : line + 1])
     if re.match(r"[ -]*\t", source):
         return f"line {line + 1}: is indented with a tab; YAML needs spaces"
+    if source.startswith("```"):
+        return f"line {line + 1}: is a Markdown fence; remove it"
+    if pasted := [number for number, each in enumerate(text.splitlines()[: line + 1], 1) if "\xa0" in each]:
+        return f"line {pasted[-1]}: has a no-break space, as pasted from a web page; type an ordinary one"
     return f"line {line + 1}: {error.problem}; check the indentation and quotes there"
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from airflow_ipu.core.masking import masked
-from airflow_ipu.core.records import FORMAT, Failure, Moment, Record
+from airflow_ipu.core.masking import masked, masked_result
+from airflow_ipu.core.records import FORMAT, Failure, Format, Moment, Record
 from airflow_ipu.core.snapshot import ContainerView, JobView, PodView
 
 # A pod on a lost node never confirms that it has stopped.
 STOP_SLACK = 5
+STUCK_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
 
 
 class Cursor(Record):
@@ -28,6 +29,7 @@ class PodRun(Record):
     container: str = ""
     labelled: bool = False
     started_at: float | None = None
+    stuck_at: float | None = None
     ready: bool = False
     restarts_in_place: int = 0
     exit_code: int | None = None
@@ -67,11 +69,11 @@ class PodRun(Record):
 
 
 class History(Record):
-    format: int = FORMAT
+    format: Format = FORMAT
     uid: str | None = None
     pods: dict[str, PodRun] = {}
     completed_at: float | None = None
-    # The job's status has no timestamps for these, so they are the times at which we first saw them.
+    # The job's status has no timestamps for these, so they date from when we first saw them.
     partition_at: float | None = None
     word: str = ""
     word_at: float = 0
@@ -83,7 +85,7 @@ class History(Record):
         if job.has_partition and self.partition_at is None:
             self.partition_at = now
         if job.word != self.word or not self.word_at:
-            self.word, self.word_at = job.word, now
+            self.word, self.word_at = job.word, min(now, job.status_written_at or now)
 
     def see_pod(self, pod: PodView, job: JobView, now: float) -> PodRun:
         if pod.uid not in self.pods:
@@ -101,7 +103,11 @@ class History(Record):
         run.started_at = run.started_at if pod.troubled_init else main.started_at or run.started_at
         run.ready = pod.ready and main.running and pod.stop_due_at is None
         run.exit_code, run.reason = main.exit_code, pod.reason or main.reason
-        run.message = masked(main.message if main.exit_code == 0 else main.message or pod.message, job.secrets)
+        if main.exit_code == 0:
+            run.message = masked_result(main.message, job.secrets)
+        else:
+            run.message = masked(main.message or pod.message, job.secrets)
+        run.stuck_at = run.stuck_at or (now if run.reason in STUCK_REASONS else None)
         # A disruption can be called off, but a deletion cannot; and its timestamp moves as the grace period is cut.
         earlier = run.stop_asked_at if run.stop_due_at else None
         run.stop_asked_at = min(filter(None, (earlier, pod.stop_asked_at)), default=None)

@@ -6,11 +6,12 @@ them back from the job and no secret has to travel in trigger arguments.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow_ipu.core.naming import SECRETS_ANNOTATION
@@ -18,48 +19,77 @@ from airflow_ipu.core.naming import SECRETS_ANNOTATION
 MASK = "***"
 # Masking anything shorter would shred the log and hide nothing.
 SHORTEST_SECRET = 4
+# Airflow's own test of names would also take MAX_TOKENS and TOKENIZER for secrets.
+SECRET_NAME = re.compile(r"(^|_)(password|passwd|passphrase|secret|token|(api|access|private|secret)_?key)$", re.I)
+SHORTEST_BY_NAME = 8
 
 Path = list[str | int]
-Redact = Callable[[str, str | None], str]
+Redact = Callable[[str], str]
 
 
-def _texts(node: Any, path: Path) -> Iterator[tuple[Path, str, str | None]]:
+def _texts(node: Any, path: Path) -> Iterator[tuple[Path, str, str]]:
+    """Each string with its place and, if it is a variable's value, that variable's name."""
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
     for key, child in children:
         if isinstance(child, str):
-            yield [*path, key], child, node.get("name") if key == "value" else None
+            yield [*path, key], child, str(node.get("name")) if key == "value" else ""
         else:
             yield from _texts(child, [*path, key])
 
 
+def _hidden_parts(text: str, redact: Redact) -> Iterator[str]:
+    if (hidden := redact(text)) != text:
+        found = re.fullmatch("(.+?)".join(map(re.escape, hidden.split(MASK))), text, re.S)
+        yield from found.groups() if found else [text]
+    # In a function's arguments, or a dict given as a variable, a secret is escaped as JSON.
+    with contextlib.suppress(ValueError, RecursionError):
+        for _, inner, _ in _texts(json.loads(text), []):
+            for part in _hidden_parts(inner, redact):
+                yield from (json.dumps(part, ensure_ascii=ascii_only)[1:-1] for ascii_only in (True, False))
+
+
 def secret_places(spec: Mapping[str, Any], redact: Redact) -> str:
-    """Where `redact(text, variable_name)` hides something in `spec`, as an annotation's value."""
+    """Where `redact` hides something in `spec`, as an annotation's value."""
     places = []
     for path, stored, name in _texts(spec, []):
-        for unescape in {False, "$$" in stored}:
-            text = stored.replace("$$", "$") if unescape else stored
-            hidden = redact(text, name)
-            if hidden != text and (found := re.fullmatch("(.+?)".join(map(re.escape, hidden.split(MASK))), text, re.S)):
-                places += [[path, unescape, *found.span(group + 1)] for group in range(len(found.groups()))]
+        parts = {part for text in {stored, stored.replace("$$", "$")} for part in _hidden_parts(text, redact)}
+        parts |= {part.replace("$", "$$") for part in parts}
+        if SECRET_NAME.search(name) and len(stored) >= SHORTEST_BY_NAME:
+            parts.add(stored)
+        places += [[path, start, start + len(part)] for part in sorted(parts) if (start := stored.find(part)) >= 0]
     return json.dumps(places, separators=(",", ":"))
 
 
 def secrets_of(body: Mapping[str, Any]) -> tuple[str, ...]:
+    """Each secret, in every spelling that the job might print."""
     places = body["metadata"].get("annotations", {}).get(SECRETS_ANNOTATION)
     if not places:
         return ()
     found: set[str] = set()
-    try:
-        for path, unescape, start, end in json.loads(places):
+    # Someone may have edited the job; what was found before then still counts.
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+        for path, start, end in json.loads(places):
             stored: Any = functools.reduce(operator.getitem, path, body["spec"])
-            secret = (stored.replace("$$", "$") if unescape else stored)[start:end]
-            found |= {secret, secret.replace("$", "$$"), json.dumps(secret)[1:-1], *secret.splitlines()}
-    except (LookupError, TypeError, ValueError, AttributeError):
-        pass  # Someone edited the job; what was found still counts.
+            found |= {stored[start:end], stored[start:end].replace("$$", "$")}
+    for secret in list(found):
+        with contextlib.suppress(ValueError):
+            found.add(json.loads(f'"{secret}"'))
+    found |= {form for secret in found for form in (json.dumps(secret)[1:-1], repr(secret)[1:-1], *secret.splitlines())}
     return tuple(sorted((text for text in found if len(text) >= SHORTEST_SECRET), key=len, reverse=True))
 
 
-def masked(text: str, secrets: Iterable[str]) -> str:
+def masked(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, MASK)
     return text
+
+
+def masked_result(text: str, secrets: Sequence[str]) -> str:
+    """In JSON, only strings are masked, so that it stays JSON."""
+    if not any(secret in text for secret in secrets):
+        return text
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return masked(text, secrets)
+    return re.sub(r'"(?:[^"\\]|\\.)*+"', lambda found: json.dumps(masked(json.loads(found[0]), secrets)), text)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from airflow_ipu.core.history import Cursor, PodRun
-from airflow_ipu.core.masking import masked
+from airflow_ipu.core.masking import masked, masked_result
 
 RESULT_MARK = b"::ipu-result::"
 MAX_LOGGED_RESULT = 1024 * 1024
@@ -72,7 +72,7 @@ def result_in(line: bytes, secrets: Sequence[str]) -> str | None:
     if RESULT_MARK not in line or not (match := _RESULT.search(line)):
         return None
     text = line[match.end() :].strip()
-    return TOO_LONG if len(text) > MAX_LOGGED_RESULT else masked(text.decode(errors="replace"), secrets)
+    return TOO_LONG if len(text) > MAX_LOGGED_RESULT else masked_result(text.decode(errors="replace"), secrets)
 
 
 def readable(line: bytes, secrets: Sequence[str]) -> str:

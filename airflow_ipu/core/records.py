@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import json
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,6 +11,8 @@ from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import Action, FailureRule, Keep, RestartPolicy, Timeouts
 
 FORMAT = 1
+# What a later release stored is refused, and not misread.
+Format = Annotated[int, Field(le=FORMAT)]
 
 Kind = Literal["IPUJob", "Pod"]
 Goal = Literal["finished", "ready", "scaled", "partition", "gone", "capacity", "pause"]
@@ -68,7 +71,7 @@ class Failure(Record):
 class Outcome(Record):
     """How a wait ended."""
 
-    format: int = FORMAT
+    format: Format = FORMAT
     goal: Goal
     uid: str | None = None
     failure: Failure | None = None
@@ -80,11 +83,14 @@ class Outcome(Record):
     ran: float = 0
     story: list[Moment] = []
 
+    def values(self) -> list[Any]:
+        return [None if text is None else json.loads(text) for text in self.results]
+
 
 class Watch(Record):
     """A wait, complete enough to start again from. It holds no credentials and nothing from the job's spec."""
 
-    format: int = FORMAT
+    format: Format = FORMAT
     job: JobRef
     goal: Goal
     since: float
@@ -108,7 +114,7 @@ class Watch(Record):
 class Ledger(Record):
     """A task instance's memory of its job, saved before each step that changes the cluster."""
 
-    format: int = FORMAT
+    format: Format = FORMAT
     owner: Owner
     deadline: float | None = None
     waiting_since: float

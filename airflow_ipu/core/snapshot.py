@@ -46,6 +46,7 @@ class JobView:
     counts_pods: bool = False
     restart_count: int = 0
     completed_at: float | None = None
+    status_written_at: float | None = None
     secrets: tuple[str, ...] = ()
 
     @property
@@ -127,6 +128,8 @@ def _identity(raw: Raw) -> dict[str, Any]:
 
 def read_job(raw: Raw) -> JobView:
     spec, status, identity = raw.get("spec", {}), raw.get("status") or {}, _identity(raw)
+    managers = raw["metadata"].get("managedFields", ())
+    writes = [each["time"] for each in managers if each.get("subresource") == "status" and "time" in each]
     launcher, workers = spec.get("launcher"), spec.get("workers", {})
     return JobView(
         **identity,
@@ -144,6 +147,8 @@ def read_job(raw: Raw) -> JobView:
         counts_pods=any((status.get("workersStatus") or {}).values()),
         restart_count=status.get("restartCount", 0),
         completed_at=seconds(status.get("completionTime")),
+        # Rounded up, since the timestamp is cut to whole seconds.
+        status_written_at=(seconds(max(writes)) or 0) + 1 if writes else None,
     )
 
 

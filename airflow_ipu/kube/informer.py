@@ -26,7 +26,7 @@ Listener = Callable[[T, Change], None]
 WATCH_SECONDS = 60
 SILENCE_SECONDS = 75
 # How long a refusal is taken for a passing one, before a watch has ever been allowed.
-FIRST_REFUSAL_SECONDS = 5
+FIRST_REFUSAL_SECONDS = 45
 
 
 class Informer(Generic[T]):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from airflow.sdk import BaseOperator
 
 from airflow_ipu import compat, settings
-from airflow_ipu.core.options import InvalidSpec
+from airflow_ipu.core.options import InvalidSpec, M, validated
 from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUSpecError
 from airflow_ipu.operators import templating
 
@@ -82,6 +82,14 @@ class IPUBaseOperator(BaseOperator):
 
         return Audience(say=lambda line: self.log.info("%s", line))
 
+    def _validated(self, model: type[M], parsing: bool = False) -> M:
+        """This operator's attributes of the model's names; while `parsing`, only those that are known already."""
+        given = {name: value for name in model.model_fields if (value := getattr(self, name, None)) is not None}
+        with spec_errors(self.task_id):
+            return validated(
+                model, {name: value for name, value in given.items() if not parsing or templating.is_known(value)}
+            )
+
     def _deadline(self) -> float | None:
         return time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
 
@@ -125,7 +133,7 @@ class IPUBaseOperator(BaseOperator):
         """Runs `work` on a loop of its own thread, where Airflow's signal handlers cannot raise into it."""
         from airflow_ipu.hooks import own_clusters
         from airflow_ipu.kube.errors import KubeError
-        from airflow_ipu.runtime.follow import explain
+        from airflow_ipu.runtime.cluster import explain
 
         async def with_clusters() -> T:
             async with own_clusters() as clusters:

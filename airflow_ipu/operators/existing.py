@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from airflow_ipu.core.options import Budget, InvalidSpec, Options, Timeouts, plain_data, validated
-from airflow_ipu.exceptions import IPUJobDeletedError
-from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors, whereabouts
-from airflow_ipu.operators.templating import is_known
+from airflow_ipu.core.options import Budget, InvalidSpec, Options, Timeouts, plain_data
+from airflow_ipu.exceptions import IPUJobDeletedError, IPUSpecError
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, whereabouts
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
@@ -30,13 +29,6 @@ class _ExistingJobOperator(IPUBaseOperator):
         self.job = job
         self.timeouts = plain_data(timeouts)
 
-    def _arguments(self, parsing: bool = False) -> _Arguments:
-        given = {"instances": getattr(self, "instances", 0), "timeouts": self.timeouts or {}}
-        with spec_errors(self.task_id):
-            return validated(
-                _Arguments, {name: value for name, value in given.items() if not parsing or is_known(value)}
-            )
-
 
 class IPUScaleOperator(_ExistingJobOperator):
     """Sets a job's number of instances, and waits until exactly that many are ready."""
@@ -46,7 +38,7 @@ class IPUScaleOperator(_ExistingJobOperator):
     def __init__(self, *, instances: int | str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.instances = instances
-        self._arguments(parsing=True)
+        self._validated(_Arguments, parsing=True)
 
     def execute(self, context: Any) -> dict[str, Any]:
         return self._advance(context, None, {})
@@ -57,7 +49,9 @@ class IPUScaleOperator(_ExistingJobOperator):
     def _advance(self, context: Any, outcome: Outcome | None, found: dict[str, Any]) -> dict[str, Any]:
         from airflow_ipu.runtime import existing
 
-        arguments = self._arguments()
+        if self.instances is None:
+            raise IPUSpecError(f"Task {self.task_id}: instances: is None; give a number")
+        arguments = self._validated(_Arguments)
 
         async def drive(clusters: Clusters) -> Watch | Outcome:
             async def step(outcome: Outcome | None) -> Watch | Outcome:
@@ -96,7 +90,7 @@ class IPUDeleteOperator(_ExistingJobOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._arguments(parsing=True)
+        self._validated(_Arguments, parsing=True)
 
     def execute(self, context: Any) -> None:
         from airflow_ipu.core.records import Outcome
@@ -111,7 +105,7 @@ class IPUDeleteOperator(_ExistingJobOperator):
             cluster = await clusters.get(given.conn_id)
             job, view = await existing.locate(cluster, given)
             self.log.info("Deleting %s" if view else "%s has already gone", job)
-            watch = await removal.remove(cluster, job, self._arguments().timeouts, self._deadline())
+            watch = await removal.remove(cluster, job, self._validated(_Arguments).timeouts, self._deadline())
             return (await self._wait(clusters, watch, context) or watch) if watch else Outcome(goal="gone")
 
         self._ended(context, self._run(drive))

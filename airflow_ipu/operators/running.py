@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import compat, links
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts, plain_data, validated
+from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts, plain_data
 from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
-from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
     from airflow_ipu.core.plan import Plan
@@ -61,8 +59,7 @@ class IPURunOperator(IPUBaseOperator):
         return results if len(results) > 1 else next(iter(results), None)
 
     def _options(self, parsing: bool = False) -> RunOptions:
-        given = {name: getattr(self, name) for name in RunOptions.model_fields if getattr(self, name) is not None}
-        return validated(RunOptions, {name: value for name, value in given.items() if not parsing or is_known(value)})
+        return self._validated(RunOptions, parsing)
 
     def execute(self, context: Any) -> Any:
         return self._advance(context, None)
@@ -115,8 +112,7 @@ class IPURunOperator(IPUBaseOperator):
         return self._report(context, final)
 
     def _report(self, context: Any, outcome: Outcome) -> Any:
-        results = [None if text is None else json.loads(text) for text in outcome.results]
-        return self._publish(context, self._facts | {"result": self._result(results)})
+        return self._publish(context, self._facts | {"result": self._result(outcome.values())})
 
     def _job_run(self, context: Any) -> JobRun:
         from airflow_ipu import state, telemetry
@@ -165,6 +161,8 @@ class IPURunOperator(IPUBaseOperator):
     def _give_up(self, context: Any, job_run: JobRun, error: BaseException) -> None:
         """The try is ending with its job in flight: leave the job to the retry if one will come, or else delete it."""
         ti, timed_out = context["ti"], isinstance(error, compat.AirflowTaskTimeout)
+
+        self._killed = False
 
         async def discard(clusters: Clusters) -> None:
             job_run.clusters = clusters

@@ -14,6 +14,7 @@ from airflow_ipu.core.records import JobRef
 from airflow_ipu.core.snapshot import JobView, PodView, read_job, read_pod
 from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source
+from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.kube.informer import Informer
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE, VipuProxy
 
@@ -114,3 +115,11 @@ class Clusters(contextlib.AsyncExitStack):
             config = await self._resolve(conn_id)
             self._open[conn_id] = await self.enter_async_context(shared(config, lambda: Cluster(config)))
         return self._open[conn_id]
+
+
+def explain(error: KubeError) -> str:
+    if isinstance(error, ApiError) and error.status == 404 and "ipujobs" in str(error) and not error.no_such_object:
+        return f"The cluster has no IPUJob resource. Is the IPU Operator installed? ({error})"
+    if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
+        return f"{error.message}. `airflow-ipu rbac` prints the Role that is needed."
+    return str(error)

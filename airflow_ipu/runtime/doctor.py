@@ -8,8 +8,7 @@ from typing import Literal
 
 from airflow_ipu.core.snapshot import read_job
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.runtime.cluster import Cluster, collection
-from airflow_ipu.runtime.follow import explain
+from airflow_ipu.runtime.cluster import Cluster, collection, explain
 from airflow_ipu.runtime.permissions import ACCELERATOR_NEED, NEEDS, Need
 
 UNANSWERED_SECONDS = 120

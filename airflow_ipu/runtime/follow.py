@@ -14,8 +14,9 @@ from airflow_ipu.core.history import History, PodRun
 from airflow_ipu.core.output import result_of
 from airflow_ipu.core.records import Failure, Outcome, Watch
 from airflow_ipu.core.rules import diagnose
-from airflow_ipu.kube.errors import ApiError, KubeError
-from airflow_ipu.runtime.cluster import Cluster
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.runtime.capacity import await_capacity
+from airflow_ipu.runtime.cluster import Cluster, explain
 from airflow_ipu.runtime.observer import Observer
 from airflow_ipu.runtime.podlog import PodLog
 from airflow_ipu.runtime.story import Audience, tell_news
@@ -30,43 +31,11 @@ async def follow(cluster: Cluster, watch: Watch, audience: Audience, history: Hi
             await asyncio.sleep(min(watch.since + watch.interval, watch.deadline or math.inf) - time.time())
             return Outcome(goal="pause")
         if watch.goal == "capacity":
-            return await _capacity(cluster, watch, audience)
+            return await await_capacity(cluster, watch, audience)
         async with contextlib.AsyncExitStack() as stack:
             return await _Follower(cluster, watch, audience, history or History(), stack).run()
     except KubeError as error:
         return Outcome(goal=watch.goal, failure=Failure(code="cluster", message=explain(error)))
-
-
-def explain(error: KubeError) -> str:
-    if isinstance(error, ApiError) and error.status == 404 and "ipujobs" in str(error) and not error.no_such_object:
-        return f"The cluster has no IPUJob resource. Is the IPU Operator installed? ({error})"
-    if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
-        return f"{error.message}. `airflow-ipu rbac` prints the Role that is needed."
-    return str(error)
-
-
-async def _capacity(cluster: Cluster, watch: Watch, audience: Audience) -> Outcome:
-    said = ""
-    while True:
-        try:
-            free = await cluster.vipu.free_partitions(watch.ipus, max_age=watch.interval)
-            news = f"{free} partitions of {watch.ipus} IPUs are free, of {watch.instances} wanted"
-        except KubeError as error:
-            if not error.transient:
-                raise KubeError(f"Cannot ask the V-IPU proxy for capacity. {explain(error)}") from None
-            free, news = 0, f"{error}. Trying again"
-        if news != said:
-            audience.say(said := news)
-        if free >= watch.instances:
-            return Outcome(goal="capacity")
-        capacity = await cluster.vipu.capacity_if_known(max_age=600)
-        if capacity and 0 < capacity.total < watch.ipus * watch.instances:
-            message = f"{watch.instances} x {watch.ipus} IPUs can never be free: the cluster has {capacity.total}."
-            return Outcome(goal="capacity", failure=Failure(code="never_fits", action="fail", message=message))
-        left = (math.inf if watch.deadline is None else watch.deadline) - time.time()
-        if left <= 0:
-            return Outcome(goal="capacity", failure=Failure(code="deadline", message=f"Time ran out. {news}."))
-        await asyncio.sleep(min(watch.interval, left))
 
 
 class _Follower:

@@ -27,8 +27,7 @@ from airflow_ipu.core.records import Code, Failure, Goal, JobRef, Ledger, Outcom
 from airflow_ipu.core.snapshot import JobView
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.runtime import removal, services
-from airflow_ipu.runtime.cluster import Cluster, Clusters, collection, view_of
-from airflow_ipu.runtime.follow import explain
+from airflow_ipu.runtime.cluster import Cluster, Clusters, collection, explain, view_of
 from airflow_ipu.runtime.story import Audience
 
 NEXT_STEPS = {
@@ -48,7 +47,7 @@ class JobRun:
     clusters: Clusters
     save: Callable[[Ledger], None]
     audience: Audience = field(default_factory=Audience)
-    redact: Redact = lambda text, name: text
+    redact: Redact = str
     # The outcome that a trigger saved before it deleted the job with this UID, if any.
     handed_over: Callable[[str], Outcome | None] = lambda uid: None
     on_settled: Callable[[Outcome, budget.Step], None] = lambda outcome, step: None
@@ -96,6 +95,9 @@ class JobRun:
             raise KubeError(failure.message)
         ends_the_job = (outcome.goal == self.goal and ledger.job) or (outcome.goal == "gone" and failure)
         if ends_the_job and ledger.outcome is None:
+            # The trigger may have lost track of an outcome that it had handed over itself.
+            if failure and failure.reason == "Deleted" and ledger.job and ledger.job.uid:
+                outcome = self.handed_over(ledger.job.uid) or outcome
             self._settle(outcome)
         elif outcome.goal == "gone":
             if failure:
@@ -128,7 +130,7 @@ class JobRun:
             if view and (view.completed or not view.deleting_since):
                 self._tell("submitted", f"Taking over {ledger.job}")
                 return self._watch()
-            ledger.retiring, ledger.job = [*ledger.retiring, ledger.job], None
+            ledger.retiring, ledger.job, ledger.waiting_since = [*ledger.retiring, ledger.job], None, time.time()
         if ledger.job is None:
             await self._name_next_job(cluster)
         assert ledger.job
@@ -187,7 +189,7 @@ class JobRun:
         try:
             job.uid = (await cluster.client.create(collection(job.namespace, job.kind), body))["metadata"]["uid"]
         except ApiError as error:
-            message = self.redact(masked(explain(error), secrets_of(body)), None)
+            message = self.redact(masked(explain(error), secrets_of(body)))
             if error.over_quota:
                 ledger.not_before = time.time() + budget.back_off(
                     self.plan.options.timeouts.back_off or 1, min(ledger.times_turned_away, 4)
@@ -261,6 +263,10 @@ class JobRun:
         if job and not ledger.closed:
             cluster = await self.clusters.get(job.conn_id)
             if self.plan.serving and not outcome.failure:
+                # The task may have waited long for a worker, and the Service must not be switched to nothing.
+                if (view := await cluster.find(job)) is None or view.deleting_since:
+                    self._settle(failed := self._failure("deleted", f"{job} was deleted by someone else."))
+                    return await self._finish(failed)
                 await self._publish(cluster, job)
             elif not self.plan.options.wait and not outcome.failure:
                 await cluster.annotate(job, {HELD_ANNOTATION: "detached"})

@@ -61,7 +61,9 @@ class PodLog:
             await asyncio.wait([self._task], timeout=1)
         await self.stop()
         try:
-            async for attempt in retrying(LAST_READ_SECONDS):
+            # The log may hold the only copy of the result.
+            needed = self._pod.succeeded and not (self._pod.message or self._pod.logged_result)
+            async for attempt in retrying(self._client.patience if needed else LAST_READ_SECONDS):
                 with attempt:
                     # A new pod may have taken the name.
                     if not self._pod.gone:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -88,8 +89,9 @@ class IPUTrigger(BaseTrigger):
         if watch.keep is None or uid is None or (failure and failure.code == "cluster"):
             return outcome
         # An earlier run of this trigger may be the one that deleted the job.
-        if (failure or not any(outcome.results)) and (saved := await off_loop(state.handed_over, uid)):
-            return saved
+        with contextlib.suppress(Exception):
+            if (failure or not any(outcome.results)) and (saved := await off_loop(state.handed_over, uid)):
+                return saved
         if (
             is_kept(watch.keep, failure)
             or (watch.goal == "ready" and not failure)

@@ -13,7 +13,7 @@ from airflow_ipu.core.overview import Row, describe, own_owner
 from airflow_ipu.core.snapshot import JobView, PodView
 from airflow_ipu.hooks import shared_clusters
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.runtime.follow import explain
+from airflow_ipu.runtime.cluster import explain
 
 FRESH_SECONDS = 2
 FIRST_LIST_SECONDS = 8

@@ -115,7 +115,7 @@ class Task:
             self.before_save(ledger)
             self.saved = ledger.model_dump_json()
 
-        def redact(text, name):
+        def redact(text):
             return text.replace(self.secret, "***") if self.secret else text
 
         audience, outcome = Audience(say=self.lines.append), None

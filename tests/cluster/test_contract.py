@@ -30,9 +30,7 @@ def facts(node):
 
 def stored(sandbox, namespace, tmp_path, command=None, **arguments):
     task = Task(sandbox, namespace, tmp_path, command, **arguments)
-    body = task.plan.submission(
-        task.plan.choices[-1], "job", Ledger(owner=task.owner, waiting_since=0), lambda text, name: text
-    )
+    body = task.plan.submission(task.plan.choices[-1], "job", Ledger(owner=task.owner, waiting_since=0), str)
     return on_cluster(
         config_of(sandbox),
         lambda cluster: cluster.client.create(collection(namespace, body["kind"]), body, dry_run=True),
@@ -106,7 +104,7 @@ def test_the_real_cluster_example_is_accepted(ipu_sandbox, namespace):
 
     operator, owner = fit_line(5).operator, Owner.nobody()
     plan = operator._plan(operator._options(), owner, None)
-    body = plan.submission(plan.choices[0], "job", Ledger(owner=owner, waiting_since=0), lambda text, name: text)
+    body = plan.submission(plan.choices[0], "job", Ledger(owner=owner, waiting_since=0), str)
     job = on_cluster(
         config_of(ipu_sandbox),
         lambda cluster: cluster.client.create(collection(namespace, "IPUJob"), body, dry_run=True),

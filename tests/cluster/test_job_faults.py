@@ -29,6 +29,7 @@ def test_1_a_killed_worker_is_followed_by_a_retry_that_repeats_nothing(task, mom
     with pytest.raises(Killed):
         _ = killed.outcome
     assert (killed.retry().results, killed.runs, killed.left_nothing) == ([42], 1, True)
+    assert killed.ledger.submissions == 1
 
 
 def test_a_retry_after_a_failure_runs_again_with_the_same_checkpoints(task):

@@ -67,6 +67,20 @@ def test_a_failed_update_leaves_the_last_good_version(task, ipu_sandbox, namespa
     assert (ask(good), names(ipu_sandbox, namespace)) == ("one", [good.ledger.job.name])
 
 
+def test_an_update_that_vanishes_before_the_switch_changes_nothing(task, ipu_sandbox, namespace):
+    def remove(outcome):
+        ipu_sandbox.kubectl(
+            "delete", "ipujobs", "-n", namespace, f"--field-selector=metadata.name!={good.ledger.job.name}"
+        )
+
+    good = task(server(), port=8000, name="model")
+    assert ask(good) == "one"
+    assert (task(server("two"), port=8000, name="model", after_wait=remove).failure.code, ask(good)) == (
+        "deleted",
+        "one",
+    )
+
+
 def test_an_update_takes_over_the_address(task, ipu_sandbox, namespace):
     old = task(server(), port=8000, name="model")
     assert ask(old) == "one"

@@ -84,8 +84,8 @@ def test_a_real_kubelets_statuses(name, expected):
         "deletionTimestamp": seen["deletionTimestamp"],
         "deletionGracePeriodSeconds": 3,
     }
-    history.see_pod(read_pod(pod), job, now := seconds(seen["status"]["startTime"]) + 600)
-    verdict = assess(job, history, model.watch(), now)
+    history.see_pod(read_pod(pod), job, now := seconds(seen["status"]["startTime"]) + 30)
+    verdict = assess(job, history, model.watch(), now + 600)
     assert ("success" if isinstance(verdict, Reached) else f"{verdict.action} {verdict.reason}") == expected
 
 
@@ -98,6 +98,28 @@ def test_11_an_eviction_after_the_end_changes_nothing(evicted, seen_before, verd
     for each in [None] * seen_before + [evicted]:
         history.see_pod(read_pod(model.pod("job-worker-0", "u", 0, 0, 5, each)), job, model.T0 + 7)
     assert isinstance(assess(job, history, model.watch(), model.T0 + 7), verdict)
+
+
+def test_18_a_pull_gets_its_grace_from_its_first_error():
+    job, history, pod = read_job(model.job({"launcherStatus": "Running"})), History(), model.pod("job-worker-0", "u", 0)
+    pod["status"]["containerStatuses"][0]["state"] = {"waiting": {"reason": "ErrImagePull"}}
+    history.see_pod(read_pod(pod), job, model.T0 + 500)
+    assert assess(job, history, model.watch(), model.T0 + 500).until == model.T0 + 620
+
+
+def test_completed_does_not_outrank_a_pod_that_still_runs():
+    job, history = read_job(model.job({"launcherStatus": "Completed"}, jobInstances=2)), History()
+    history.see_job(job, model.T0)
+    for pod in (model.pod("job-worker-0", "a", 0, 0, 5), model.pod("job-worker-1", "b", 0)):
+        history.see_pod(read_pod(pod), job, model.T0)
+    assert assess(job, history, model.watch(), model.T0 + 3600).stage == "running"
+
+
+def test_a_first_look_at_a_job_that_failed_long_ago():
+    raw, history = model.job({"launcherStatus": "Failed", "iPUPartitionCreated": True}), History()
+    raw["metadata"]["managedFields"] = [{"subresource": "status", "time": model.stamp(10)}]
+    history.see_job(job := read_job(raw), model.T0 + 3600)
+    assert assess(job, history, model.watch(), model.T0 + 3600).code == "job_failed"
 
 
 def test_resubmits_back_off_up_to_a_ceiling():

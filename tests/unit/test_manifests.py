@@ -85,6 +85,8 @@ REFUSED = {
     "line 7: spec.ipusPerJobInstance: must be a whole number": CLEAN.replace('"4"', "banana"),
     "line 6: spec.jobInstances: must be a whole number, 1 or more": CLEAN.replace(": 1\n", ": 0\n"),
     "containers: needs at least one": CLEAN[: CLEAN.index("containers:")] + "containers: []\n",
+    "line 1: is a Markdown fence": f"```yaml\n{CLEAN}```\n",
+    "line 1: has a no-break space": CLEAN.replace(": ", ":\xa0", 1),
     "is empty": "# nothing\n",
     "is larger than 1 MiB": CLEAN + "#" * 2**20,
     "with its aliases expanded, is larger than 1 MiB": BOMB,

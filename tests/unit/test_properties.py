@@ -135,7 +135,7 @@ def test_a_task_ends_within_its_budgets(controller, limit, infra, fates):
     plan, ledger = plan_workload(Workload(image="i"), options, owner, "c", "n", 64), budget.opened(None, owner, None, 0)
     runs, all_fates = 0, list(fates)
     while ledger.outcome is None:
-        policy = plan.submission(plan.choices[0], "job", ledger, lambda text, name: text)["spec"]["restartPolicy"]
+        policy = plan.submission(plan.choices[0], "job", ledger, str)["spec"]["restartPolicy"]
         verdict, restarts, _, attempts = observe(play(controller, 1, policy, fates))
         failure = verdict if isinstance(verdict, Failure) else None
         ledger, _ = budget.settled(ledger, Outcome(goal="finished", failure=failure, restarts=restarts), plan, 0)

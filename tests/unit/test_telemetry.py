@@ -21,7 +21,8 @@ import airflow.settings
 from airflow_ipu import telemetry
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.records import Outcome
-telemetry.record_job(Owner.nobody(), Outcome(goal="finished", waited=2, ran=3, ipu_seconds=12, restarts=2), "infrastructure")
+outcome = Outcome(goal="finished", waited=2, ran=3, ipu_seconds=12, restarts=2)
+telemetry.record_job(Owner.nobody(), outcome, "infrastructure")
 telemetry.record_reaped(4)
 """
     with socket.socket(type=socket.SOCK_DGRAM) as server:

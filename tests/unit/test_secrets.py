@@ -1,0 +1,56 @@
+import json
+
+import pytest
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import ErrorResponse
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_ipu import settings
+from airflow_ipu.core.build import env_list
+from airflow_ipu.core.masking import masked, masked_result, secret_places, secrets_of
+from airflow_ipu.core.naming import SECRETS_ANNOTATION
+from airflow_ipu.hooks import cluster_config
+from tests.unit.test_properties import SEEDED
+
+
+def secrets(env, redact=str):
+    spec = {"env": env_list(env)}
+    return secrets_of({"metadata": {"annotations": {SECRETS_ANNOTATION: secret_places(spec, redact)}}, "spec": spec})
+
+
+@SEEDED
+@given(st.text('ab$"\\é(', min_size=4, max_size=8), st.sampled_from([str, lambda text: json.dumps({"k": [text]})]))
+def test_28_a_secret_is_found_again_however_it_was_escaped(secret, wrap):
+    found = secrets({"A": wrap(f"<{secret}>")}, lambda text: text.replace(f"<{secret}>", "<***>"))
+    assert masked(f"[{secret}]", found) == "[***]"
+
+
+def test_only_a_secrets_name_makes_a_secret():
+    env = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "MAX_TOKENS": "20480000",
+        "TOKENIZER": "bert-base",
+        "HF_TOKEN": "hf_12345678",
+    }
+    assert secrets(env) == ("hf_12345678",)
+
+
+def test_a_masked_result_is_still_json():
+    assert json.loads(masked_result('{"loss": 0.120481, "note": "pin 2048"}', ["2048"])) == {
+        "loss": 0.120481,
+        "note": "pin ***",
+    }
+
+
+@pytest.mark.parametrize("look_up", [settings.installation, lambda: cluster_config("kubernetes_default")])
+def test_an_outage_of_airflow_is_not_taken_for_absence(look_up, monkeypatch):
+    class Supervisor:
+        def send(self, msg):
+            raise AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR))
+
+    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", Supervisor(), raising=False)
+    monkeypatch.setattr("airflow_ipu.compat.set_variable", lambda *_: pytest.fail("the installation was overwritten"))
+    with pytest.raises(AirflowRuntimeError):
+        look_up()
