@@ -7,34 +7,45 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from airflow_ipu.core.options import (
-        FailureRule,
-        Fallback,
-        Host,
-        Mount,
-        Placement,
-        PopRun,
-        RestartPolicy,
-        Storage,
-        Timeouts,
+        FailureRule as FailureRule,
+        Fallback as Fallback,
+        Host as Host,
+        Mount as Mount,
+        Placement as Placement,
+        PopRun as PopRun,
+        RestartPolicy as RestartPolicy,
+        Storage as Storage,
+        Timeouts as Timeouts,
     )
-    from airflow_ipu.core.rules import DEFAULT_FAILURE_RULES
+    from airflow_ipu.core.rules import DEFAULT_FAILURE_RULES as DEFAULT_FAILURE_RULES
     from airflow_ipu.exceptions import (
-        IPUCapacityError,
-        IPUClusterError,
-        IPUError,
-        IPUFatalJobError,
-        IPUJobDeletedError,
-        IPUJobError,
-        IPUResultError,
-        IPUSpecError,
-        IPUTimeoutError,
+        IPUCapacityError as IPUCapacityError,
+        IPUClusterError as IPUClusterError,
+        IPUError as IPUError,
+        IPUFatalJobError as IPUFatalJobError,
+        IPUJobDeletedError as IPUJobDeletedError,
+        IPUJobError as IPUJobError,
+        IPUResultError as IPUResultError,
+        IPUSpecError as IPUSpecError,
+        IPUTimeoutError as IPUTimeoutError,
     )
-    from airflow_ipu.operators.existing import IPUDeleteOperator, IPUScaleOperator
-    from airflow_ipu.operators.manifest import IPUJobOperator
-    from airflow_ipu.operators.reap import IPUReapOperator
-    from airflow_ipu.operators.workloads import IPUInferenceOperator, IPUServeOperator, IPUTrainingOperator
-    from airflow_ipu.sensors import IPUCapacitySensor, IPUJobSensor, IPUPartitionSensor
-    from airflow_ipu.triggers import IPUJobFinishedTrigger
+    from airflow_ipu.operators.existing import (
+        IPUDeleteOperator as IPUDeleteOperator,
+        IPUScaleOperator as IPUScaleOperator,
+    )
+    from airflow_ipu.operators.manifest import IPUJobOperator as IPUJobOperator
+    from airflow_ipu.operators.reap import IPUReapOperator as IPUReapOperator
+    from airflow_ipu.operators.workloads import (
+        IPUInferenceOperator as IPUInferenceOperator,
+        IPUServeOperator as IPUServeOperator,
+        IPUTrainingOperator as IPUTrainingOperator,
+    )
+    from airflow_ipu.sensors import (
+        IPUCapacitySensor as IPUCapacitySensor,
+        IPUJobSensor as IPUJobSensor,
+        IPUPartitionSensor as IPUPartitionSensor,
+    )
+    from airflow_ipu.triggers import IPUJobFinishedTrigger as IPUJobFinishedTrigger
 
 _HOMES = {
     "core.options": "FailureRule Fallback Host Mount Placement PopRun RestartPolicy Storage Timeouts",

@@ -44,7 +44,7 @@ class IPUPlugin(AirflowPlugin):
             "href": f"{ROOT}/jobs",
             "destination": "nav",
             "url_route": "ipus",
-            "icon": _icon("#334155"),
+            "icon": _icon("#7385a3"),
             "icon_dark_mode": _icon("#e2e8f0"),
         },
         {
@@ -52,7 +52,7 @@ class IPUPlugin(AirflowPlugin):
             "href": f"{ROOT}/task?dag_id={{DAG_ID}}&run_id={{RUN_ID}}&task_id={{TASK_ID}}&map_index={{MAP_INDEX}}",
             "destination": "task_instance",
             "url_route": "ipu",
-            "icon": _icon("#334155"),
+            "icon": _icon("#7385a3"),
             "icon_dark_mode": _icon("#e2e8f0"),
         },
     ]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -32,16 +31,11 @@ def postgres():
             [Path(initdb).with_name("postgres"), "-D", "data", "-k", folder, "-h", "", "-F"], **run
         )
         try:
-            wait_for(
-                lambda: (
-                    not subprocess.run(
-                        [Path(initdb).with_name("pg_isready"), "-h", folder, "-U", "airflow"], **run
-                    ).returncode
-                )
-            )
+            state = Path(folder, "data/postmaster.pid")
+            wait_for(lambda: state.exists() and "ready" in state.read_text(), "PostgreSQL")
             yield f"postgresql+psycopg2://airflow@/postgres?host={folder}"
         finally:
-            server.send_signal(signal.SIGQUIT)
+            server.terminate()
             server.wait()
 
 

@@ -23,6 +23,9 @@ def passes(version, short):
         for each in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     ]
     pins = floors if version == "floors" else [f"apache-airflow=={version}.*"]
+    if version in ("floors", "3.1"):
+        # Airflow 3.1 itself cannot encrypt with cryptography 51.
+        pins.append("cryptography<47")
     subprocess.run(
         [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, python.parents[1]], check=True
     )
@@ -40,10 +43,12 @@ def passes(version, short):
                 python,
                 "-m",
                 "pytest",
-                "-q",
+                "-v",
+                "--tb=short",
                 *chosen,
                 "tests/unit",
                 "tests/cluster/test_credentials.py",
+                "tests/cluster/test_dag_test.py",
                 "tests/airflow_live",
             ],
             cwd=ROOT,

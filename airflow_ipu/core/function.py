@@ -54,7 +54,10 @@ def arguments_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
         raise InvalidSpec(f"an argument of {function.__name__} is a {type(value).__name__}, which is not JSON")
 
     # Defaults may name things in the DAG file, so they are worked out here.
-    bound = inspect.signature(function).bind(*args, **kwargs)
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidSpec(f"{error}; Airflow's context does not reach the cluster, so pass a template for it") from None
     bound.apply_defaults()
     return _within_limit("arguments", {"args": bound.args, "kwargs": bound.kwargs}, as_json)
 

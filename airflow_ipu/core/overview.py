@@ -9,6 +9,7 @@ from airflow_ipu.core.attempts import Attempts
 from airflow_ipu.core.history import History
 from airflow_ipu.core.naming import HELD_ANNOTATION, RESTARTS_ANNOTATION, SERVICE_LABEL, Owner, owner_of
 from airflow_ipu.core.reaping import TaskFacts, is_orphan
+from airflow_ipu.core.rules import diagnose
 from airflow_ipu.core.snapshot import JobView, PodView
 
 
@@ -16,7 +17,7 @@ from airflow_ipu.core.snapshot import JobView, PodView
 class Row:
     name: str
     kind: str
-    # waiting, starting, running, serving, completed, failed or deleting.
+    # waiting, starting, running, restarting, serving, completed, failed or deleting.
     state: str
     reason: str
     devices: int
@@ -81,7 +82,8 @@ def _state(job: JobView, attempts: Attempts) -> tuple[str, str]:
     if attempts.running or (job.mark(HELD_ANNOTATION) == "service" and not job.instances):
         return "serving" if job.mark(HELD_ANNOTATION) == "service" else "running", ""
     if job.sounds_over or attempts.failed:
-        return "failed", job.message
+        why = diagnose(attempts.failed[-1], (), ()).message if attempts.failed else job.message
+        return "restarting" if job.policy.limit and not job.sounds_over else "failed", why
     if job.has_partition:
         return "starting", job.message
     return "waiting", job.message if job.answered else "The IPU Operator has not answered"

@@ -127,7 +127,8 @@ def _from_kubeconfig(source: Source, scratch: Path) -> SimpleNamespace:
     path = source.path or os.environ.get("KUBECONFIG") or "~/.kube/config"
     config = yaml.safe_load(source.text) if source.text else KubeConfigMerger(path).config
     if config is None:
-        raise CredentialsError(f"There is no kubeconfig at {path}. Set KUBECONFIG, or add a kubernetes connection.")
+        fix = "Check the connection" if source.path else "Set KUBECONFIG, or add a kubernetes connection"
+        raise CredentialsError(f"There is no kubeconfig at {path}. {fix}.")
     settings = _settings()
     with _loading:
         loader: Any = Loader(config, active_context=source.context, config_base_path=None, temp_file_path=str(scratch))

@@ -88,6 +88,7 @@ class Probe:
             self._with_launcher,
             self._without_launcher,
             self._exit_codes,
+            self._deleted_pod,
             self._completion,
             self._shortage,
         ):
@@ -162,6 +163,17 @@ class Probe:
         self.found["listed_codes_restart"] = await self._restarts(
             True, ONE_RESTART | {"type": "ExitCode", "exitCodes": "3"}
         )
+
+    async def _deleted_pod(self) -> None:
+        async with self._job(["/bin/sh", "-c", "sleep 600"], restartPolicy={"type": "Never"}) as trace:
+            if await trace.until(lambda: any(pod.containers[-1].running for pod in trace.named()), START_SECONDS):
+                pod = trace.named()[0]
+                try:
+                    await self._cluster.client.delete(f"{collection(self._place.namespace, 'Pod')}/{pod.name}", pod.uid)
+                except ApiError:
+                    self.found["remakes_deleted_pods"] = "unknown without permission to delete pods"
+                    return
+                self.found["remakes_deleted_pods"] = await trace.until(lambda: len(trace.pods) > 1, self._patience)
 
     async def _completion(self) -> None:
         async with self._job(SUCCEED, cleanPodPolicy="All") as trace:

@@ -38,7 +38,7 @@ def timeline(place: database.Place) -> Timeline | None:
     result = saved["result"] if "result" in saved else saved.get("return_value")
     return Timeline(
         state=task.state,
-        job=(ledger.job and str(ledger.job)) or None,
+        job=f"{ledger.job.namespace}/{ledger.job.name}" if ledger.job else None,
         moments=[*ledger.story, *under_way],
         restarts=ledger.restarts + max(attempts - 1, 0),
         ipu_hours=ledger.ipu_seconds / 3600 if ledger.outcome else None,

@@ -49,6 +49,8 @@ def test_ranks_in_two_workers_combine_their_results(examples):
 
 def test_a_model_is_served_queried_scaled_and_removed(examples):
     run = succeeded(examples["serving"])
+    links = run.airflow.api("GET", f"{run.path}/taskInstances/serve/links")["extra_links"]
+    assert links["Service"] == run.xcom("serve", "url")
     assert (run.xcom("ask"), run.xcom("scale", "instances"), run.xcom("scale", "url")) == (
         7,
         3,

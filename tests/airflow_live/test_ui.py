@@ -55,6 +55,8 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
     assert timeline(theirs, "guest").status_code == 403
     for each in (mine, theirs):
         wait_for(lambda: "Running, attempt 1 of 4" in timeline(each, "admin").text, "a running task's story")  # noqa: B023
+        links = airflow.api("GET", f"{each.run.path}/taskInstances/job/links")["extra_links"]
+        assert links["IPU job"].endswith("/tasks/job/plugin/ipu")
     assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
     assert timeline(mine, "guest").json()["result"] == "42"
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")

@@ -55,7 +55,7 @@ def test_the_printed_role_is_what_doctor_asks_for_and_is_enough(task, ipu_sandbo
     )
 
 
-PLAIN = Readings().model_dump(exclude={"remakes_deleted_pods", "injects_sidecar"})
+PLAIN = Readings().model_dump(exclude={"injects_sidecar"})
 SWITCHES = {name: value for name, value in PLAIN.items() if not name.endswith("_seconds")}
 
 
@@ -63,7 +63,7 @@ def test_the_probe_names_each_reading(ipu_sandbox, new_namespace):
     def probe(readings):
         namespace = new_namespace(**readings)
         place = JobRef(conn_id="main", namespace=namespace)
-        found = on_cluster(config_of(ipu_sandbox), lambda cluster: Probe(cluster, place, IMAGE, patience=3).run())
+        found = on_cluster(config_of(ipu_sandbox), lambda cluster: Probe(cluster, place, IMAGE, patience=4).run())
         assert names(ipu_sandbox, namespace) == []
         return found
 
@@ -73,6 +73,16 @@ def test_the_probe_names_each_reading(ipu_sandbox, new_namespace):
         found = probe(readings)
         assert found.pop("finalizer_seconds") >= readings.pop("finalizer_seconds")
         assert {name: found[name] for name in readings} == readings
+        assert not found["injects_sidecar"]
+
+
+def test_the_probe_sees_an_injected_sidecar(ipu_sandbox, new_namespace):
+    async def probe(cluster):
+        probing = Probe(cluster, JobRef(conn_id="main", namespace=new_namespace(injects_sidecar=True)), IMAGE, 0.1)
+        await probing._completion()
+        return probing.found
+
+    assert on_cluster(config_of(ipu_sandbox), probe)["injects_sidecar"]
 
 
 def test_render_asks_the_server(ipu_sandbox, namespace, tmp_path):

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 from airflow.sdk import DAG, task
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1PodTemplateSpec
 
 import airflow_ipu

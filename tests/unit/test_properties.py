@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from airflow_ipu.core import budget
 from airflow_ipu.core.attempts import Attempts

@@ -48,5 +48,6 @@ function followTheme() {
 
 followTheme();
 if (parent !== window) {
+  document.body.style.fontFamily = parent.getComputedStyle(parent.document.body).fontFamily;
   new MutationObserver(followTheme).observe(parent.document.documentElement, { attributeFilter: ["class"] });
 }
