@@ -29,7 +29,7 @@ class _IPUDecoratedOperator(DecoratedOperator, IPUTrainingOperator):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         with spec_errors(self.task_id):
-            if not self.wait:
+            if not self._options(parsing=True).wait:
                 raise InvalidSpec("wait: must be True, or the function's return value would be lost")
             function.source_of(self.python_callable)
 

@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airflow-providers-cncf-kubernetes"]
+# Older versions of Airflow do not start with today's releases of these, which they allow.
+CAPS = {"floors": ["cryptography<47"], "3.1": ["cryptography<47"], "3.2": ["fastapi<0.137", "cadwyn<7.1"]}
 
 
 def passes(version, short):
@@ -23,9 +25,7 @@ def passes(version, short):
         for each in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     ]
     pins = floors if version == "floors" else [f"apache-airflow=={version}.*"]
-    if version in ("floors", "3.1"):
-        # Airflow 3.1 itself cannot encrypt with cryptography 51.
-        pins.append("cryptography<47")
+    pins += CAPS.get(version, [])
     subprocess.run(
         [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, python.parents[1]], check=True
     )

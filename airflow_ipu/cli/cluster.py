@@ -41,7 +41,7 @@ def _database_errors() -> Iterator[None]:
     except SQLAlchemyError as error:
         cause = getattr(error, "orig", type(error).__name__)
         raise CommandFailed(
-            f"Cannot read Airflow's database ({cause}). Run this where Airflow is configured."
+            f"Cannot read Airflow's database ({cause}). Is AIRFLOW_HOME right, and `airflow db migrate` done?"
         ) from None
 
 
@@ -173,8 +173,8 @@ def usage(arguments: Namespace) -> None:
 
 def reap(arguments: Namespace) -> None:
     with _database_errors():
-        installation = settings.known_installation()
         database.task_facts([])
+        installation = settings.known_installation()
     if not installation:
         return arguments.say("This Airflow has never submitted a job.")
     findings = _on_cluster(

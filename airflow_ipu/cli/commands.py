@@ -56,6 +56,7 @@ SANDBOX = (
             "--crd": {"metavar": "FILE", "help": "install this CRD instead of the sandbox's own"},
         },
     ),
+    Command("heal", "bring back the API server and lost nodes", "sandbox:heal", HOME),
     Command("down", "stop the sandbox", "sandbox:down", HOME),
     Command("status", "say whether the sandbox is up, and how to reach it", "sandbox:status", HOME),
     Command(
@@ -64,7 +65,7 @@ SANDBOX = (
         "sandbox:fault",
         HOME
         | {
-            "fault": {"help": f"on a pod: {POD_FAULTS}; on the API server: cut-api, silence-api, restart-api; or heal"},
+            "fault": {"help": f"on a pod: {POD_FAULTS}; on the API server: cut-api, silence-api, restart-api"},
             "target": {
                 "nargs": "?",
                 "default": "",

@@ -49,12 +49,13 @@ def status(arguments: Namespace) -> None:
 
 
 def fault(arguments: Namespace) -> None:
-    sandbox = Sandbox(arguments.home)
-    if arguments.fault == "heal":
-        sandbox.heal()
-        return arguments.say("The API server and every node are back.")
-    pod = sandbox.fault(arguments.fault, arguments.target, arguments.namespace, arguments.seconds)
+    pod = Sandbox(arguments.home).fault(arguments.fault, arguments.target, arguments.namespace, arguments.seconds)
     arguments.say(f"{arguments.fault}: {pod or 'done'}")
+
+
+def heal(arguments: Namespace) -> None:
+    Sandbox(arguments.home).heal()
+    arguments.say("The API server and every node are back.")
 
 
 def controller(arguments: Namespace) -> None:

@@ -9,7 +9,16 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 RESTART_TYPES = ("Always", "OnFailure", "Never", "ExitCode")
 
@@ -37,6 +46,8 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_seconds(value: Any) -> Any:
+    if isinstance(value, str) and re.search(r"\d\s*[smhd]", value):
+        raise ValueError(f"must be a number of seconds or a timedelta, not {value!r}")
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
@@ -50,8 +61,14 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-def _as_manifest(value: Any) -> Any:
-    return plain_data(value)
+def _shaped(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        # A template is checked once it has been rendered.
+        if "{{" not in text and not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {wanted}, not {text!r}")
+        return text
+
+    return AfterValidator(check)
 
 
 def plain_data(value: Any) -> Any:
@@ -73,7 +90,11 @@ Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(ge=0, allow_inf_n
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 Budget = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
-KubeObject = Annotated[dict[str, Any], BeforeValidator(_as_manifest)]
+KubeObject = Annotated[dict[str, Any], BeforeValidator(plain_data)]
+ObjectName = Annotated[str, _shaped(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", "lower-case letters, digits, - and .")]
+Cores = Annotated[Text, _shaped(r"[0-9]*\.?[0-9]+m?", 'a number of cores, such as 8 or "500m"')]
+# A small bare number would mean that many bytes.
+Bytes = Annotated[Text, _shaped(r"[0-9]*\.?[0-9]+([KMGTP]i|[kMGTP])|[0-9]{7,}", 'a size such as "16Gi"')]
 Keep = Literal["never", "on_failure", "always"]
 Action = Literal["restart", "retry", "fail"]
 
@@ -194,7 +215,7 @@ class FailureRule(Options):
 class Storage(Options):
     """A PersistentVolumeClaim for checkpoints, logs, profiles and Poplar's executable cache."""
 
-    claim: str = Field(min_length=1)
+    claim: ObjectName
     mount_path: str = Field("/mnt/ipu", pattern=r"^/\S+$")
     cache: bool = True
 
@@ -213,9 +234,9 @@ class PopRun(Options):
 class Host(Options):
     """What a worker needs from the machine that it runs on."""
 
-    cpu: Text | None = None
-    memory: Text | None = None
-    shared_memory: bool | str = True
+    cpu: Cores | None = None
+    memory: Bytes | None = None
+    shared_memory: bool | Bytes = True
     host_ipc: bool = True
     ipc_lock: bool = True
 
@@ -233,9 +254,9 @@ class Placement(Options):
 class Mount(Options):
     """A Secret, ConfigMap or claim: as files at `path`, as `env` (variable to key), or else every key as a variable."""
 
-    secret: str | None = None
-    config_map: str | None = None
-    claim: str | None = None
+    secret: ObjectName | None = None
+    config_map: ObjectName | None = None
+    claim: ObjectName | None = None
     path: str | None = None
     env: dict[str, str] = {}
 

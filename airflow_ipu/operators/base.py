@@ -54,6 +54,8 @@ class IPUBaseOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if isinstance(deferrable, str):
+            raise IPUSpecError(f"Task {self.task_id}: deferrable: must be True or False, not the text {deferrable!r}")
         self.kubernetes_conn_id = kubernetes_conn_id
         self.namespace = namespace
         self.deferrable = settings.default_deferrable() if deferrable is None else deferrable

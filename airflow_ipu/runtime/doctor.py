@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import quote
 
 from airflow_ipu.core.snapshot import read_job
 from airflow_ipu.kube.errors import KubeError
@@ -28,6 +30,10 @@ async def examine(cluster: Cluster, namespace: str) -> list[Check]:
         return [Check("FAIL", "connection", str(error))]
     server = (await cluster.client.keyring.get()).server
     checks = [Check("ok", "connection", f"Kubernetes {version['gitVersion']} at {server}, namespace {namespace}")]
+    # The least Role may not read namespaces, and then there is no telling.
+    with contextlib.suppress(KubeError):
+        if await cluster.client.find("GET", f"/api/v1/namespaces/{quote(namespace, safe='')}") is None:
+            checks.append(Check("FAIL", "namespace", f"there is no namespace {namespace}"))
     try:
         await cluster.client.request("GET", "/apis/graphcore.ai/v1alpha1")
         checks += [Check("ok", "CRD", "graphcore.ai/v1alpha1 is served"), await _operator(cluster, namespace)]
@@ -68,6 +74,7 @@ async def _permission(cluster: Cluster, namespace: str, need: Need) -> Check:
         ]:
             missing.append(verb)
     if not missing:
-        return Check("ok", need.resource, f"may {', '.join(need.verbs)}")
+        use = need.optional_for and f", for {need.optional_for}"
+        return Check("ok", need.resource, f"may {', '.join(need.verbs)}{use}")
     use = f"needed only for {need.optional_for}" if need.optional_for else "`airflow-ipu rbac` prints the Role"
     return Check("warn" if need.optional_for else "FAIL", need.resource, f"may not {', '.join(missing)}; {use}")

@@ -36,7 +36,7 @@ class Faults:
             and not pod.lost
         ]
         if not pods:
-            raise SandboxError(f"No running pod in {namespace} has a name that starts with {target!r}.")
+            raise SandboxError(f"No pod{target and f' named {target}...'} is running in {namespace}.")
         pod = pods[-1]
         self.world.record("fault", pod.raw, fault=fault)
         await getattr(self, f"_{fault.replace('-', '_')}")(pod)

@@ -22,6 +22,7 @@ from airflow_ipu.sandbox.binaries import SandboxError
 from airflow_ipu.sandbox.control_plane import free_port
 from airflow_ipu.sandbox.handle import wait_for
 
+PARSE_SECONDS = 90
 COMPONENTS = {
     "api-server": [],
     "dag-processor": [],
@@ -147,11 +148,14 @@ class LocalAirflow:
 
     def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> DagRun:
         def parsed() -> bool:
-            for error in self.api("GET", "/importErrors")["import_errors"]:
-                raise SandboxError(f"{error['filename']} does not load: {error['stack_trace']}")
             return bool(self.api("GET", f"/dags/{dag_id}"))
 
-        wait_for(parsed, f"the DAG {dag_id} to be parsed", 180, every=0.5)
+        try:
+            wait_for(parsed, seconds=PARSE_SECONDS, every=0.5)
+        except TimeoutError:
+            errors = self.api("GET", "/importErrors")["import_errors"]
+            broken = "".join(f"\n{error['filename']} does not load: {error['stack_trace']}" for error in errors)
+            raise SandboxError(f"Airflow has not found a DAG {dag_id} in {PARSE_SECONDS} s.{broken}") from None
         run = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": dict(conf or {})})
         return DagRun(self, dag_id, run["dag_run_id"])
 
@@ -160,6 +164,15 @@ class DagRun:
     def __init__(self, airflow: LocalAirflow, dag_id: str, run_id: str) -> None:
         self.airflow, self.dag_id, self.run_id = airflow, dag_id, run_id
         self.path = f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"
+        self._task_ids = [task["task_id"] for task in airflow.api("GET", f"/dags/{dag_id}/tasks")["tasks"]]
+
+    def _known(self, task_id: str) -> str:
+        if task_id not in self._task_ids:
+            raise SandboxError(f"{self.dag_id} has no task {task_id}; it has {', '.join(self._task_ids)}.")
+        return task_id
+
+    def _task_path(self, task_id: str, map_index: int = -1) -> str:
+        return f"{self.path}/taskInstances/{self._known(task_id)}" + (f"/{map_index}" if map_index >= 0 else "")
 
     def state(self) -> str:
         return self.airflow.api("GET", self.path)["state"]
@@ -182,19 +195,15 @@ class DagRun:
         return found
 
     def task(self, task_id: str, map_index: int = -1) -> dict[str, Any]:
-        return (
-            self.airflow.api(
-                "GET", f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")
-            )
-            or {}
-        )
+        return self.airflow.api("GET", self._task_path(task_id, map_index)) or {}
 
     def xcom(self, task_id: str, key: str = "return_value", map_index: int = -1) -> Any:
-        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
+        path = f"{self._task_path(task_id)}/xcomEntries/{key}"
         return (self.airflow.api("GET", path, map_index=map_index, stringify=False) or {}).get("value")
 
     def log(self, task_id: str, map_index: int = -1, only_ours: bool = False) -> list[str]:
         """The lines of every try, the worker's and the trigger's, in order of time."""
+        self._known(task_id)
         folder = self.airflow.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}" / f"task_id={task_id}"
         files = (folder / f"map_index={map_index}" if map_index >= 0 else folder).glob("attempt=*")
         records = [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
@@ -208,7 +217,7 @@ class DagRun:
     def mark(self, task_id: str, state: str, map_index: int = -1) -> None:
         self.airflow.api(
             "PATCH",
-            f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else ""),
+            self._task_path(task_id, map_index),
             {"new_state": state},
         )
 

@@ -165,7 +165,7 @@ class RunningPod:
             }
         if image not in self._images:
             message = f"the sandbox runs commands directly on this machine, so it runs only {IMAGE} "
-            message += f"and images allowed with --allow-image, not {image}"
+            message += f"and images allowed by --allow-image (in tests, ipu_sandbox_options), not {image}"
             return {"reason": "ErrImageNeverPull", "message": message}
         if waited < self._world.readings(self.raw["metadata"]["namespace"]).pull_seconds:
             return {"reason": "ImagePullBackOff", "message": f'Back-off pulling image "{image}"'}

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from airflow_ipu.core.records import JobRef
+from airflow_ipu.runtime.doctor import examine
 from airflow_ipu.runtime.probe import Probe
 from airflow_ipu.sandbox.readings import Readings
 from airflow_ipu.testing import Sandbox, wait_for
@@ -99,6 +100,11 @@ def test_a_missing_connection_is_never_another_cluster(ipu_sandbox):
     assert (
         "'pod64' is not defined" in cli("doctor", "--conn-id", "pod64", KUBECONFIG=str(ipu_sandbox.kubeconfig)).stderr
     )
+
+
+def test_doctor_notices_a_missing_namespace(ipu_sandbox):
+    checks = on_cluster(config_of(ipu_sandbox), lambda cluster: examine(cluster, "absent"))
+    assert [check.subject for check in checks if check.level == "FAIL"] == ["namespace"]
 
 
 def test_sandbox_up_kubectl_and_down(tmp_path):

@@ -53,6 +53,11 @@ def env(**arguments):
         ({"env": {"A": None}}, "env.A: Input should be a valid string"),
         ({"env": {"A B": "x"}}, "is not a variable's name"),
         ({"env": {"A": "x" * 140_000}}, "env.A is 140,000 bytes"),
+        ({"host": {"memory": "16GB"}}, 'host.memory: must be a size such as "16Gi"'),
+        ({"host": {"memory": 16}}, 'host.memory: must be a size such as "16Gi"'),
+        ({"storage": {"claim": "My Models"}}, "storage.claim: must be lower-case"),
+        ({"timeouts": {"partition": "10m"}}, "must be a number of seconds or a timedelta"),
+        ({"deferrable": "false"}, "deferrable: must be True or False"),
         ({"command": []}, "command: is empty"),
         ({"profile": True}, "profile: needs storage"),
         (
