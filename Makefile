@@ -8,7 +8,7 @@ demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,9 +17,10 @@ pytest_plugins = ["airflow_ipu.testing"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # One worker has the live Airflow, and the other has the rest.
+    # Three workers, each with its own sandbox. Most of their time is spent waiting.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("airflow" if "airflow_live" in item.nodeid else "rest"))
+        group = next((part for part in ("test_interruptions", "airflow_live") if part in item.nodeid), "rest")
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from airflow_ipu import compat
 from tests.support import held, runs
 
 DAG = """
@@ -29,7 +30,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.short
+@pytest.mark.skipif(compat.VERSION == (3, 2), reason="In 3.2, dag.test() races its own API server, with any DAG")
 def test_dag_test_works_in_both_modes(ipu_sandbox, namespace, tmp_path):
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags/inline.py").write_text(DAG)
