@@ -21,6 +21,8 @@ from airflow_ipu.runtime.cluster import ClusterConfig
 from airflow_ipu.sandbox.network import join
 from tests.cluster.harness import Background, kubeconfig, on_cluster
 
+pytestmark = pytest.mark.short
+
 
 @pytest.fixture
 def token(ipu_sandbox):
