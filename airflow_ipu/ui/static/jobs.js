@@ -1,6 +1,8 @@
 import { duration, el, keepFresh, show } from "./common.js";
 
 const PAGE = 100;
+// Jobs come largest first; past these they count as "Others", or the bar would overflow.
+const BAR_JOBS = 64;
 const search = document.getElementById("search");
 const stateFilter = document.getElementById("state");
 let clusters = [];
@@ -25,7 +27,7 @@ function taskLink(job) {
 }
 
 function bar(cluster) {
-  const holders = cluster.jobs.filter((job) => job.ipus_held > 0);
+  const holders = cluster.jobs.filter((job) => job.ipus_held > 0).slice(0, BAR_JOBS);
   const held = holders.reduce((sum, job) => sum + job.ipus_held, 0);
   const parts = holders.map((job) => [job.ipus_held, colour(job), job.task_id ? taskName(job) : job.name]);
   parts.push([(cluster.used ?? 0) - held, "other", "Others"], [cluster.free ?? 0, "free", "Free"]);
