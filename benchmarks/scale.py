@@ -64,7 +64,7 @@ async def measure(home, kind, people, harness=0.0, finish=False):
         row = {
             "requests": (requests(home) - at_first) / minutes,
             "connections": last["connections"],
-            "cpu": max((last["cpu"] - first["cpu"]) / minutes - harness, 0),
+            "cpu": max(last["cpu"] - first["cpu"] - harness, 0) / minutes,
             "mib": last["mib"] - waiter.before["mib"],
             "start": first["at"] - waiter.before["at"],
             "start_requests": at_first - asked,
@@ -91,8 +91,9 @@ async def waiting(home):
 
         with contextlib.closing(Waiter(home, "ours", "none", 0)) as idle:
             first = idle.measure()
-            await asyncio.sleep(5)
-            harness = (idle.measure()["cpu"] - first["cpu"]) * 12
+            await asyncio.sleep(1)
+            # An empty loop uses nothing between two measurements, so this is the cost of taking one.
+            harness = idle.measure()["cpu"] - first["cpu"]
         for kind in ("floor", "ours", "pod", "job"):
             rows[kind, 200] = await measure(home, kind, await populate(kind, 200, kind == "job"), harness, finish=True)
         noisy = await populate("noisy", 200)
@@ -137,7 +138,7 @@ def logging_jobs(home):
 def import_cost(statement):
     code = f"from airflow.sdk import DAG, BaseOperator, task; import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1]) for _ in range(5)
+        float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1]) for _ in range(3)
     )
 
 

@@ -19,7 +19,7 @@ from airflow_ipu.kube.errors import ApiError, CredentialsError, KubeError, Unrea
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-PAGE = 250
+PAGE = 100
 MAX_REQUESTS_AT_ONCE = 16
 # An API server that has just started refuses everyone until it has loaded its roles.
 WARM_UP_SECONDS = 15
@@ -39,6 +39,8 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
         )
         self._turns = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
+        # For callers to take turns with long replies, which would otherwise hold the loop all at once.
+        self.bulk_work = asyncio.Lock()
         self._last_outage = -float("inf")
 
     async def close(self) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from airflow_ipu.core.history import Cursor, PodRun
 from airflow_ipu.core.output import LogReader, readable, result_in, since_time
@@ -89,6 +89,9 @@ class PodLog:
 
     async def _follow(self) -> None:
         pause = 0.0
+        # Streams open one by one, since each costs a TLS handshake.
+        async with self._client.bulk_work:
+            await asyncio.sleep(TIME_SLICE)
         while not self._pod.gone:
             before = (self._pod.cursor.stamp, self._pod.cursor.count)
             try:
@@ -112,7 +115,16 @@ class PodLog:
                 self._chunks += 1
                 await self._take(self._reader.feed(chunk))
 
-    async def _take(self, lines: Iterable[bytes]) -> None:
+    async def _take(self, lines: Iterator[bytes]) -> None:
+        more = True
+        while more:
+            # One slice for each turn of the loop, however many pods have a backlog.
+            async with self._client.bulk_work:
+                more = self._take_slice(lines)
+                await asyncio.sleep(0)
+        self._audience.progressed()
+
+    def _take_slice(self, lines: Iterator[bytes]) -> bool:
         began = time.monotonic()
         for line in lines:
             if (result := result_in(line, self._secrets)) is not None:
@@ -122,10 +134,8 @@ class PodLog:
             if self._show:
                 self._show(text)
             if time.monotonic() - began > TIME_SLICE:
-                await asyncio.sleep(0)
-                began = time.monotonic()
-        self._audience.progressed()
-        await asyncio.sleep(0)
+                return True
+        return False
 
     def _warn(self, error: KubeError) -> None:
         removed = isinstance(error, ApiError) and error.status in (400, 404)
