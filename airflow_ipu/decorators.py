@@ -11,7 +11,8 @@ from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factor
 from airflow_ipu import compat
 from airflow_ipu.core import function
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import InvalidSpec, RunOptions
+from airflow_ipu.core.options import RunOptions
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.exceptions import IPUResultError
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import pool_arguments

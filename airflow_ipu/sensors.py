@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_ipu import compat, settings
-from airflow_ipu.core.options import Count, FailureRule, Options, RunOptions, Timeouts, plain_data
+from airflow_ipu.core.options import FailureRule, RunOptions, Timeouts
+from airflow_ipu.core.validation import Count, Options, plain_data
 from airflow_ipu.core.workload import check_ipus
 from airflow_ipu.exceptions import IPUError
 from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts

@@ -36,7 +36,7 @@ def _add(parser: argparse.ArgumentParser, commands: tuple[Command, ...]) -> None
 
 
 def _run(command: Command, arguments: argparse.Namespace) -> None:
-    from airflow_ipu.core.options import InvalidSpec
+    from airflow_ipu.core.validation import InvalidSpec
     from airflow_ipu.kube.errors import KubeError
     from airflow_ipu.sandbox.binaries import SandboxError
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from airflow_ipu.core import poplar
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import Fallback, InvalidSpec, Mount
+from airflow_ipu.core.options import Fallback, Mount
 from airflow_ipu.core.schema import API_VERSION, POD
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.core.workload import Workload
 
 MAIN = "main"

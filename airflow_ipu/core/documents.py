@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from airflow_ipu.core.options import InvalidSpec
 from airflow_ipu.core.schema import Written
+from airflow_ipu.core.validation import InvalidSpec
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 60

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_ipu.core.options import InvalidSpec
+from airflow_ipu.core.validation import InvalidSpec
 
 MAX_PAYLOAD_BYTES = 100_000
 SOURCE_VARIABLE = "IPU_TASK_SOURCE"

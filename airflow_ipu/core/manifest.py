@@ -14,8 +14,9 @@ from airflow_ipu.core import schema
 from airflow_ipu.core.build import RESULT_FILE, Json, env_list, task_env
 from airflow_ipu.core.documents import MAX_BYTES, TOO_LARGE, read_document
 from airflow_ipu.core.naming import PREFIX, Owner, main_container
-from airflow_ipu.core.options import InvalidSpec, RestartPolicy, validated
+from airflow_ipu.core.options import RestartPolicy
 from airflow_ipu.core.schema import Misfit
+from airflow_ipu.core.validation import InvalidSpec, validated
 from airflow_ipu.core.workload import check_ipus, check_value
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

@@ -16,8 +16,9 @@ from airflow_ipu.core.naming import (
     Owner,
     stamped,
 )
-from airflow_ipu.core.options import InvalidSpec, RestartPolicy, RunOptions
+from airflow_ipu.core.options import RestartPolicy, RunOptions
 from airflow_ipu.core.records import Ledger
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.core.workload import Workload, check_ipus
 
 

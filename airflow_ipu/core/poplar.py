@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from airflow_ipu.core.options import InvalidSpec
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.core.workload import Workload
 
 # Containers run as root by default, which Open MPI refuses unless told twice.

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from airflow_ipu.core.options import RESTART_TYPES, InvalidSpec, spelt_as, suggestion
+from airflow_ipu.core.options import RESTART_TYPES
+from airflow_ipu.core.validation import InvalidSpec, spelt_as, suggestion
 
 API_VERSION = "graphcore.ai/v1alpha1"
 

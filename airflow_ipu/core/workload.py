@@ -7,21 +7,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from airflow_ipu.core.options import (
-    Count,
-    Fallback,
-    Host,
-    InvalidSpec,
-    KubeObject,
-    Mount,
-    Options,
-    Placement,
-    PopRun,
-    Seconds,
-    Storage,
-    Text,
-    validated,
-)
+from airflow_ipu.core.options import Fallback, Host, Mount, Placement, PopRun, Storage
+from airflow_ipu.core.validation import Count, InvalidSpec, KubeObject, Options, Seconds, Text, validated
 
 # Linux refuses to start a program with one argument or variable past 128 KiB.
 MAX_VALUE_BYTES = 128_000

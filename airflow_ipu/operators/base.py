@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from airflow.sdk import BaseOperator
 
 from airflow_ipu import compat, settings
-from airflow_ipu.core.options import InvalidSpec, M, validated
+from airflow_ipu.core.validation import InvalidSpec, M, validated
 from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUSpecError
 from airflow_ipu.operators import templating
 

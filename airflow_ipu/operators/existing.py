@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from airflow_ipu.core.options import Budget, InvalidSpec, Options, Timeouts, plain_data
+from airflow_ipu.core.options import Timeouts
+from airflow_ipu.core.validation import Budget, InvalidSpec, Options, plain_data
 from airflow_ipu.exceptions import IPUJobDeletedError, IPUSpecError
 from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, whereabouts
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import settings
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import RunOptions, plain_data
+from airflow_ipu.core.options import RunOptions
+from airflow_ipu.core.validation import plain_data
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool
 from airflow_ipu.operators.running import IPURunOperator

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_ipu import compat
-from airflow_ipu.core.options import InvalidSpec
+from airflow_ipu.core.validation import InvalidSpec
 
 
 def pool_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

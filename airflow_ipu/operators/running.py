@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import compat, links
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts, plain_data
+from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts
+from airflow_ipu.core.validation import plain_data
 from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
 
 if TYPE_CHECKING:

@@ -8,18 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import compat, links, settings
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import (
-    Fallback,
-    Host,
-    InvalidSpec,
-    Mount,
-    Placement,
-    PopRun,
-    RunOptions,
-    Storage,
-    plain_data,
-    validated,
-)
+from airflow_ipu.core.options import Fallback, Host, Mount, Placement, PopRun, RunOptions, Storage
+from airflow_ipu.core.validation import InvalidSpec, plain_data, validated
 from airflow_ipu.core.workload import Workload
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool, pool_arguments

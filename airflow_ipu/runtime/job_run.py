@@ -21,10 +21,10 @@ from airflow_ipu.core.naming import (
     installation_label,
     owner_of,
 )
-from airflow_ipu.core.options import InvalidSpec
 from airflow_ipu.core.plan import Choice, Plan
 from airflow_ipu.core.records import Code, Failure, Goal, JobRef, Ledger, Outcome, Stage, Watch
 from airflow_ipu.core.snapshot import JobView
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.runtime import removal, services
 from airflow_ipu.runtime.cluster import Cluster, Clusters, collection, explain, view_of

@@ -6,9 +6,9 @@ import ipaddress
 from urllib.parse import quote
 
 from airflow_ipu.core.naming import INSTALLATION_LABEL, JOB_LABEL, installation_label
-from airflow_ipu.core.options import InvalidSpec
 from airflow_ipu.core.records import JobRef
 from airflow_ipu.core.schema import API_VERSION
+from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.runtime.cluster import Cluster, collection

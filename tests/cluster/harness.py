@@ -13,9 +13,10 @@ from aiohttp import web
 from airflow_ipu.core import budget
 from airflow_ipu.core.manifest import clean_manifest
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import RunOptions, validated
+from airflow_ipu.core.options import RunOptions
 from airflow_ipu.core.plan import plan_manifest, plan_workload
 from airflow_ipu.core.records import Ledger, Watch
+from airflow_ipu.core.validation import validated
 from airflow_ipu.core.workload import Workload
 from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source

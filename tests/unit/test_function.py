@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from airflow_ipu.core import function
-from airflow_ipu.core.options import InvalidSpec
+from airflow_ipu.core.validation import InvalidSpec
 
 LIMIT = 3
 
