@@ -97,9 +97,9 @@ def _variables() -> Any:
 
 
 def get_variable(key: str) -> str | None:
-    if not in_task_or_trigger():
-        return _variables().get(key, None)
-    return getattr(_ask_supervisor("GetVariable", key=key), "value", None)
+    if (store := _variables()) is Variable:
+        return getattr(_ask_supervisor("GetVariable", key=key), "value", None)
+    return store.get(key, None)
 
 
 def set_variable(key: str, value: str, description: str) -> None:

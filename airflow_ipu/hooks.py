@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import tenacity
 from asgiref.sync import sync_to_async
 
 from airflow_ipu import compat, settings
+from airflow_ipu.kube.client import retrying
 from airflow_ipu.kube.credentials import Source
-from airflow_ipu.kube.errors import CredentialsError
+from airflow_ipu.kube.errors import CredentialsError, Unreachable
 from airflow_ipu.runtime.cluster import ClusterConfig, Clusters
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE
 
@@ -64,6 +64,15 @@ async def off_loop(call: Callable[..., T], *args: Any) -> T:
     return await asyncio.shield(sync_to_async(call)(*args))
 
 
+async def _ask_airflow(conn_id: str) -> ClusterConfig:
+    try:
+        return await off_loop(cluster_config, conn_id)
+    except CredentialsError:
+        raise
+    except Exception as error:
+        raise Unreachable(f"Airflow did not give the connection {conn_id!r} ({type(error).__name__})") from None
+
+
 def own_clusters() -> Clusters:
     """For a loop that serves one task or command, and may wait for Airflow."""
 
@@ -78,15 +87,8 @@ def shared_clusters() -> Clusters:
 
     async def look_up(conn_id: str) -> ClusterConfig:
         # A job must not fail because Airflow's own API was out for a moment.
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, Exception) and not isinstance(error, CredentialsError)
-            ),
-            wait=tenacity.wait_random_exponential(max=10),
-            stop=tenacity.stop_after_delay(float(settings.text("api_patience")) if compat.in_task_or_trigger() else 0),
-            reraise=True,
-        )
-        return await retrying(off_loop, cluster_config, conn_id)
+        patience = float(settings.text("api_patience")) if compat.in_task_or_trigger() else 0
+        return await retrying(patience)(_ask_airflow, conn_id)
 
     async def resolve(conn_id: str) -> ClusterConfig:
         asked_at, task = _lookups.get(conn_id, (0, None))

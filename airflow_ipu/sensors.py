@@ -17,7 +17,6 @@ from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in,
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
-    from airflow_ipu.runtime.cluster import Clusters
 
 
 class _Sensor(IPUBaseOperator, BaseSensorOperator):
@@ -43,14 +42,11 @@ class _Sensor(IPUBaseOperator, BaseSensorOperator):
         """`found` is what the sensor has learnt so far; it travels through a deferral."""
         from airflow_ipu.core.records import Outcome
 
-        async def drive(clusters: Clusters) -> Watch | Outcome:
-            async def step(outcome: Outcome | None) -> Watch | Outcome:
-                return await self._step(clusters, context, outcome, found, deadline)
-
-            return await self._drive(clusters, step, outcome, context)
+        async def step(outcome: Outcome | None) -> Watch | Outcome:
+            return await self._step(context, outcome, found, deadline)
 
         try:
-            next_step = self._run(drive)
+            next_step = self._run(self._drive, step, outcome, context)
             if isinstance(next_step, Outcome) and next_step.failure and next_step.failure.code == "deadline":
                 raise compat.AirflowSensorTimeout(next_step.failure.message)
             return self._report(context, self._ended(context, next_step, found=found), found)
@@ -61,7 +57,7 @@ class _Sensor(IPUBaseOperator, BaseSensorOperator):
             raise
 
     async def _step(
-        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+        self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
     ) -> Watch | Outcome:
         raise NotImplementedError
 
@@ -81,7 +77,7 @@ class IPUPartitionSensor(_JobSensor):
     """Waits until a job has, or has had, its partition."""
 
     async def _step(
-        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+        self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
     ) -> Watch | Outcome:
         from airflow_ipu.core.records import Outcome, Watch
         from airflow_ipu.runtime.existing import locate
@@ -89,11 +85,11 @@ class IPUPartitionSensor(_JobSensor):
         if outcome:
             found["uid"] = outcome.uid
             return outcome
-        given = await self._job_ref(clusters, self.job)
+        given = await self._job_ref(self.job)
         if isinstance(self.job, dict) and self.job.get("ipu_seconds"):
             found.update(whereabouts(given))
             return Outcome(goal="partition")
-        job, _ = await locate(await clusters.get(given.conn_id), given)
+        job, _ = await locate(await self._clusters.get(given.conn_id), given)
         found.update(whereabouts(job))
         return Watch(job=job, goal="partition", since=time.time(), deadline=deadline, timeouts=Timeouts.none())
 
@@ -113,21 +109,18 @@ class IPUJobSensor(_JobSensor):
         self.timeouts = plain_data(timeouts)
         self.get_logs = get_logs
         self.failure_rules = plain_data(failure_rules)
-        self._options()
-
-    def _options(self) -> RunOptions:
-        return self._validated(RunOptions)
+        self._validated(RunOptions)
 
     async def _step(
-        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+        self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
     ) -> Watch | Outcome:
         from airflow_ipu.core.records import Ledger, Outcome, Watch
         from airflow_ipu.runtime import existing
 
         owner = self._owner(context)
         memory = compat.TaskMemory(context, owner.task_key)
-        job = await self._job_ref(clusters, found or self.job)
-        cluster = await clusters.get(job.conn_id)
+        job = await self._job_ref(found or self.job)
+        cluster = await self._clusters.get(job.conn_id)
         if outcome is None:
             job, view = await existing.locate(cluster, job)
             found.update(whereabouts(job))
@@ -141,6 +134,7 @@ class IPUJobSensor(_JobSensor):
             elif view is None and isinstance(self.job, dict) and self.job.get("ipu_seconds"):
                 return Outcome(goal="finished", uid=job.uid)  # Its own task has seen it through.
             else:
+                options = self._validated(RunOptions)
                 # In reschedule mode every look starts afresh, and would show the log again.
                 logs: Any = "scan" if not self.get_logs else "last" if self.reschedule else "show"
                 return Watch(
@@ -148,8 +142,8 @@ class IPUJobSensor(_JobSensor):
                     goal="finished",
                     since=time.time(),
                     deadline=deadline,
-                    timeouts=self._options().timeouts,
-                    rules=self._options().failure_rules,
+                    timeouts=options.timeouts,
+                    rules=options.failure_rules,
                     logs=logs,
                 )
         if outcome.goal == "gone":
@@ -198,7 +192,7 @@ class IPUCapacitySensor(_Sensor):
         return wanted
 
     async def _step(
-        self, clusters: Clusters, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
+        self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
     ) -> Watch | Outcome:
         from airflow_ipu.core.records import JobRef, Watch
 

@@ -30,7 +30,9 @@ def _handover_key(uid: str) -> str:
 def hand_over(uid: str, outcome: Outcome) -> None:
     """A Variable is the one place that a trigger can write and a retry can still read."""
     description = "The outcome of an IPU job, until its task has resumed. Safe to delete once that task has ended."
-    compat.set_variable(_handover_key(uid), outcome.model_dump_json(), description)
+    # An earlier run of the trigger may have saved what this one, coming after the delete, could not see.
+    if outcome.has_result or handed_over(uid) is None:
+        compat.set_variable(_handover_key(uid), outcome.model_dump_json(), description)
 
 
 def handed_over(uid: str) -> Outcome | None:

@@ -83,6 +83,10 @@ class Outcome(Record):
     ran: float = 0
     story: list[Moment] = []
 
+    @property
+    def has_result(self) -> bool:
+        return self.failure is None and any(self.results)
+
     def values(self) -> list[Any]:
         return [None if text is None else json.loads(text) for text in self.results]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
@@ -78,6 +79,13 @@ class IPUBaseOperator(BaseOperator):
     def _conn_id(self) -> str:
         return self.kubernetes_conn_id or settings.DEFAULT_CONNECTION
 
+    @functools.cached_property
+    def _clusters(self) -> Clusters:
+        """Open only within `_run`."""
+        from airflow_ipu.hooks import own_clusters
+
+        return own_clusters()
+
     @property
     def _audience(self) -> Audience:
         from airflow_ipu.runtime.story import Audience
@@ -110,7 +118,7 @@ class IPUBaseOperator(BaseOperator):
             try_id=str(ti.id),
         )
 
-    async def _job_ref(self, clusters: Clusters, job: Any) -> JobRef:
+    async def _job_ref(self, job: Any) -> JobRef:
         """A `job` argument: a name, or what an operator returned, which also says where the job is."""
         from airflow_ipu.core.records import JobRef
 
@@ -122,7 +130,7 @@ class IPUBaseOperator(BaseOperator):
         if given["name"].startswith("{"):
             raise InvalidSpec("job: got a dict rendered as text; pass the operator's .output itself, or its name")
         conn_id = given.get("kubernetes_conn_id") or self._conn_id
-        namespace = await (await clusters.get(conn_id)).namespace(given.get("namespace") or self.namespace)
+        namespace = await (await self._clusters.get(conn_id)).namespace(given.get("namespace") or self.namespace)
         return JobRef(
             conn_id=conn_id,
             namespace=namespace,
@@ -131,15 +139,14 @@ class IPUBaseOperator(BaseOperator):
             kind=given.get("kind", "IPUJob"),
         )
 
-    def _run(self, work: Callable[[Clusters], Awaitable[T]]) -> T:
+    def _run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         """Runs `work` on a loop of its own thread, where Airflow's signal handlers cannot raise into it."""
-        from airflow_ipu.hooks import own_clusters
         from airflow_ipu.kube.errors import KubeError
         from airflow_ipu.runtime.cluster import explain
 
         async def with_clusters() -> T:
-            async with own_clusters() as clusters:
-                return await work(clusters)
+            async with self._clusters:
+                return await work(*arguments)
 
         try:
             with spec_errors(self.task_id):
@@ -172,11 +179,11 @@ class IPUBaseOperator(BaseOperator):
             raise Interrupted("The worker was told to stop.")
         return task.result()
 
-    async def _wait(self, clusters: Clusters, watch: Watch, context: Any) -> Outcome | None:
+    async def _wait(self, watch: Watch, context: Any) -> Outcome | None:
         """The outcome of `watch`, or None if the triggerer should wait for it."""
         from airflow_ipu.runtime.follow import follow
 
-        cluster = await clusters.get(watch.job.conn_id)
+        cluster = await self._clusters.get(watch.job.conn_id)
         if not self.deferrable:
             return await self._follow_here(cluster, watch, context)
         if watch.goal in ("finished", "ready") or (watch.goal == "pause" and watch.interval > BRIEF_WAIT):
@@ -206,7 +213,6 @@ class IPUBaseOperator(BaseOperator):
 
     async def _drive(
         self,
-        clusters: Clusters,
         step: Callable[[Outcome | None], Awaitable[Watch | Outcome]],
         outcome: Outcome | None,
         context: Any,
@@ -215,7 +221,7 @@ class IPUBaseOperator(BaseOperator):
         from airflow_ipu.core.records import Watch
 
         while isinstance(next_step := await step(outcome), Watch):
-            if (outcome := await self._wait(clusters, next_step, context)) is None:
+            if (outcome := await self._wait(next_step, context)) is None:
                 break
         return next_step
 

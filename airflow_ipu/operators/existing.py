@@ -14,7 +14,6 @@ from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, whereabouts
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
-    from airflow_ipu.runtime.cluster import Clusters
 
 
 class _Arguments(Options):
@@ -54,34 +53,25 @@ class IPUScaleOperator(_ExistingJobOperator):
             raise IPUSpecError(f"Task {self.task_id}: instances: is None; give a number")
         arguments = self._validated(_Arguments)
 
-        async def drive(clusters: Clusters) -> Watch | Outcome:
-            async def step(outcome: Outcome | None) -> Watch | Outcome:
-                job = await self._job_ref(clusters, found or self.job)
-                cluster = await clusters.get(job.conn_id)
-                if outcome:
-                    if (
-                        outcome.failure
-                        and outcome.failure.code != "deleted"
-                        and found["instances"] < arguments.instances
-                    ):
-                        # Or the instances still waiting would take IPUs after the task has failed.
-                        self.log.info("Going back to %s instances", found["instances"])
-                        await existing.set_instances(cluster, job, found["instances"])
-                    return outcome
-                job, view = await existing.locate(cluster, job)
-                if view is None:
-                    raise IPUJobDeletedError(f"{job} does not exist.")
-                if view.is_pod:
-                    raise InvalidSpec(f"job: {job} is a plain pod, which cannot be scaled")
-                found.update(whereabouts(job), instances=view.instances, url=await existing.url_of(cluster, job, view))
-                self.log.info("Scaling %s from %s to %s instances", job, view.instances, arguments.instances)
-                return await existing.scale(
-                    cluster, job, view, arguments.instances, arguments.timeouts, self._deadline()
-                )
+        async def step(outcome: Outcome | None) -> Watch | Outcome:
+            job = await self._job_ref(found or self.job)
+            cluster = await self._clusters.get(job.conn_id)
+            if outcome:
+                if outcome.failure and outcome.failure.code != "deleted" and found["instances"] < arguments.instances:
+                    # Or the instances still waiting would take IPUs after the task has failed.
+                    self.log.info("Going back to %s instances", found["instances"])
+                    await existing.set_instances(cluster, job, found["instances"])
+                return outcome
+            job, view = await existing.locate(cluster, job)
+            if view is None:
+                raise IPUJobDeletedError(f"{job} does not exist.")
+            if view.is_pod:
+                raise InvalidSpec(f"job: {job} is a plain pod, which cannot be scaled")
+            found.update(whereabouts(job), instances=view.instances, url=await existing.url_of(cluster, job, view))
+            self.log.info("Scaling %s from %s to %s instances", job, view.instances, arguments.instances)
+            return await existing.scale(cluster, job, view, arguments.instances, arguments.timeouts, self._deadline())
 
-            return await self._drive(clusters, step, outcome, context)
-
-        self._ended(context, self._run(drive), found=found)
+        self._ended(context, self._run(self._drive, step, outcome, context), found=found)
         self.log.info("%s instances are ready", arguments.instances)
         return self._publish(context, found | {"instances": arguments.instances})
 
@@ -101,15 +91,15 @@ class IPUDeleteOperator(_ExistingJobOperator):
             self.log.info("No job was given, so there is nothing to delete")
             return
 
-        async def drive(clusters: Clusters) -> Watch | Outcome:
-            given = await self._job_ref(clusters, self.job)
-            cluster = await clusters.get(given.conn_id)
+        async def delete() -> Watch | Outcome:
+            given = await self._job_ref(self.job)
+            cluster = await self._clusters.get(given.conn_id)
             job, view = await existing.locate(cluster, given)
             self.log.info("Deleting %s" if view else "%s has already gone", job)
             watch = await removal.remove(cluster, job, self._validated(_Arguments).timeouts, self._deadline())
-            return (await self._wait(clusters, watch, context) or watch) if watch else Outcome(goal="gone")
+            return (await self._wait(watch, context) or watch) if watch else Outcome(goal="gone")
 
-        self._ended(context, self._run(drive))
+        self._ended(context, self._run(delete))
 
     def execute_complete(self, context: Any, event: dict[str, str]) -> None:
         self._ended(context, outcome_in(event))

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import compat, settings
@@ -9,7 +8,6 @@ from airflow_ipu.operators.base import IPUBaseOperator
 if TYPE_CHECKING:
     from airflow_ipu.core.naming import Owner
     from airflow_ipu.core.reaping import TaskFacts
-    from airflow_ipu.runtime.cluster import Clusters
     from airflow_ipu.runtime.reaper import Finding
 
 
@@ -23,8 +21,6 @@ def _look_up(owner: Owner) -> TaskFacts | None:
 class IPUReapOperator(IPUBaseOperator):
     """Deletes jobs whose task has ended, and services past their `max_lifetime`. Returns their names."""
 
-    template_fields: Sequence[str] = IPUBaseOperator.template_fields
-
     def __init__(self, *, dry_run: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # BaseOperator has a method of the argument's name.
@@ -37,8 +33,8 @@ class IPUReapOperator(IPUBaseOperator):
 
         installation = settings.installation()
 
-        async def work(clusters: Clusters) -> list[Finding]:
-            cluster = await clusters.get(self._conn_id)
+        async def work() -> list[Finding]:
+            cluster = await self._clusters.get(self._conn_id)
             place = JobRef(conn_id=self._conn_id, namespace=await cluster.namespace(self.namespace))
             return await reap(cluster, place, installation, _look_up, self.only_report)
 

@@ -16,7 +16,6 @@ from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in,
 if TYPE_CHECKING:
     from airflow_ipu.core.plan import Plan
     from airflow_ipu.core.records import Outcome
-    from airflow_ipu.runtime.cluster import Clusters
     from airflow_ipu.runtime.job_run import JobRun
 
 
@@ -83,13 +82,8 @@ class IPURunOperator(IPUBaseOperator):
         from airflow_ipu.core.records import Watch
 
         job_run = self._job_run(context)
-
-        async def drive(clusters: Clusters) -> Watch | Outcome:
-            job_run.clusters = clusters
-            return await self._drive(clusters, job_run.step, outcome, context)
-
         try:
-            next_step = self._run(drive)
+            next_step = self._run(self._drive, job_run.step, outcome, context)
             # A cancel that came since the last heartbeat would leave the job with no trigger to delete it.
             if isinstance(next_step, Watch) and (self._killed or compat.task_state(context["ti"])[1] != "running"):
                 raise Interrupted("The task was stopped while it was submitting its job.")
@@ -119,7 +113,6 @@ class IPURunOperator(IPUBaseOperator):
         from airflow_ipu import state, telemetry
         from airflow_ipu.core import budget
         from airflow_ipu.core.records import Ledger
-        from airflow_ipu.hooks import own_clusters
         from airflow_ipu.runtime.job_run import JobRun
 
         owner = self._owner(context)
@@ -146,7 +139,7 @@ class IPURunOperator(IPUBaseOperator):
         return JobRun(
             plan,
             budget.opened(saved, owner, timeout, time.time()),
-            own_clusters(),
+            self._clusters,
             save,
             self._audience,
             compat.redact,
@@ -162,13 +155,8 @@ class IPURunOperator(IPUBaseOperator):
     def _give_up(self, context: Any, job_run: JobRun, error: BaseException) -> None:
         """The try is ending with its job in flight: leave the job to the retry if one will come, or else delete it."""
         ti, timed_out = context["ti"], isinstance(error, compat.AirflowTaskTimeout)
-
+        # Or the signal that ended the try would cancel its clean-up too.
         self._killed = False
-
-        async def discard(clusters: Clusters) -> None:
-            job_run.clusters = clusters
-            await job_run.discard(timed_out)
-
         try:
             cancelled = isinstance(error, Interrupted) and compat.task_state(ti)[1] != "running"
             will_retry = ti.try_number <= ti.max_tries and not isinstance(error, compat.AirflowFailException)
@@ -176,7 +164,7 @@ class IPURunOperator(IPUBaseOperator):
                 if job_run.ledger.job and job_run.ledger.job.uid:
                     self.log.info("Leaving %s for the next try to take over", job_run.ledger.job)
             else:
-                self._run(discard)
+                self._run(job_run.discard, timed_out)
         except Exception as problem:
             self.log.warning("Could not clean up; `airflow-ipu reap` will: %s", problem)
 

@@ -100,7 +100,7 @@ class Cluster:
 
 
 class Clusters(contextlib.AsyncExitStack):
-    """The clusters that one task uses, by connection id."""
+    """The clusters that one task uses, by connection id. Once left, it can be entered again, on any loop."""
 
     def __init__(self, resolve: Callable[[str], Awaitable[ClusterConfig]]) -> None:
         super().__init__()
@@ -114,6 +114,7 @@ class Clusters(contextlib.AsyncExitStack):
         if conn_id not in self._open:
             config = await self._resolve(conn_id)
             self._open[conn_id] = await self.enter_async_context(shared(config, lambda: Cluster(config)))
+            self.callback(self._open.pop, conn_id, None)
         return self._open[conn_id]
 
 

@@ -49,7 +49,7 @@ class JobRun:
     audience: Audience = field(default_factory=Audience)
     redact: Redact = str
     # The outcome that a trigger saved before it deleted the job with this UID, if any.
-    handed_over: Callable[[str], Outcome | None] = lambda uid: None
+    load_handover: Callable[[str], Outcome | None] = lambda uid: None
     on_settled: Callable[[Outcome, budget.Step], None] = lambda outcome, step: None
 
     @property
@@ -62,7 +62,7 @@ class JobRun:
 
     async def step(self, outcome: Outcome | None) -> Watch | Outcome:
         """Takes the outcome of the last wait. Returns the next wait, or the task's own outcome."""
-        if outcome:
+        if outcome := self._handed_over(outcome) or outcome:
             self._absorb(outcome)
         while self.ledger.outcome is None:
             try:
@@ -89,15 +89,21 @@ class JobRun:
     def _failure(self, code: Code, message: str, fatal: bool = False) -> Outcome:
         return Outcome(goal=self.goal, failure=Failure(code=code, message=message, action="fail" if fatal else "retry"))
 
+    def _handed_over(self, seen: Outcome | None) -> Outcome | None:
+        """A trigger saves the outcome and then deletes the job, so whoever looks later sees less."""
+        job = self.ledger.job
+        if self.ledger.outcome or not (job and job.uid) or (seen and seen.has_result):
+            return None
+        saved = self.load_handover(job.uid)
+        # A retry is there to get past a failure that may pass.
+        return None if seen is None and saved and saved.failure and saved.failure.action != "fail" else saved
+
     def _absorb(self, outcome: Outcome) -> None:
         ledger, failure = self.ledger, outcome.failure
         if failure and failure.code == "cluster":
             raise KubeError(failure.message)
         ends_the_job = (outcome.goal == self.goal and ledger.job) or (outcome.goal == "gone" and failure)
         if ends_the_job and ledger.outcome is None:
-            # The trigger may have lost track of an outcome that it had handed over itself.
-            if failure and failure.reason == "Deleted" and ledger.job and ledger.job.uid:
-                outcome = self.handed_over(ledger.job.uid) or outcome
             self._settle(outcome)
         elif outcome.goal == "gone":
             if failure:
@@ -124,8 +130,6 @@ class JobRun:
     async def _submit(self) -> Watch | Outcome:
         ledger, cluster = self.ledger, await self.clusters.get(self.choice.conn_id)
         if ledger.job and ledger.job.uid:
-            if (saved := self.handed_over(ledger.job.uid)) and (not saved.failure or saved.failure.action == "fail"):
-                return saved
             view = await (await self.clusters.get(ledger.job.conn_id)).find(ledger.job)
             if view and (view.completed or not view.deleting_since):
                 self._tell("submitted", f"Taking over {ledger.job}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -78,32 +77,24 @@ class IPUTrigger(BaseTrigger):
             outcome = await follow(cluster, watch, audience, history)
         finally:
             checkpoint.stop()
-        return await self._release(cluster, outcome)
+        await self._release(cluster, outcome)
+        return outcome
 
-    async def _release(self, cluster: Cluster, outcome: Outcome) -> Outcome:
+    async def _release(self, cluster: Cluster, outcome: Outcome) -> None:
         """Frees the IPUs now and not when a worker is next free, having first saved the outcome for any retry."""
         from airflow_ipu.hooks import off_loop
         from airflow_ipu.runtime.cluster import path_of
 
         watch, failure, uid = self.watch, outcome.failure, self.watch.job.uid
-        if watch.keep is None or uid is None or (failure and failure.code == "cluster"):
-            return outcome
-        # An earlier run of this trigger may be the one that deleted the job.
-        with contextlib.suppress(Exception):
-            if (failure or not any(outcome.results)) and (saved := await off_loop(state.handed_over, uid)):
-                return saved
-        if (
-            is_kept(watch.keep, failure)
-            or (watch.goal == "ready" and not failure)
-            or (failure and failure.code == "deleted")
-        ):
-            return outcome
+        if watch.keep is None or uid is None or is_kept(watch.keep, failure):
+            return
+        if failure.code in ("cluster", "deleted") if failure else watch.goal == "ready":
+            return
         try:
             await off_loop(state.hand_over, uid, outcome)
             await cluster.client.delete(path_of(watch.job), uid, RELEASE_SECONDS)
         except Exception as error:
             self.log.warning("Leaving %s for the worker to delete: %s", watch.job, type(error).__name__)
-        return outcome
 
     async def on_kill(self) -> None:
         if self.watch.keep is None or self.task_instance is None or self._fired:

@@ -6,7 +6,9 @@ import sqlite3
 import pytest
 
 from airflow_ipu import compat
+from airflow_ipu.testing import wait_for
 from tests.airflow_live.conftest import SECRET
+from tests.support import apply, manifest
 
 MODES = ("blocking", "deferred")
 
@@ -24,6 +26,23 @@ def test_sensors(scene):
         assert states == expected, sensing
         assert (run.xcom("job", "result"), sensing.jobs) == (7, [])
         assert "exit code 4" in "".join(run.log("failing"))
+
+
+def test_a_cleared_sensor_waits_for_the_next_job_of_its_name(scene, namespace, ipu_sandbox):
+    apply(ipu_sandbox, namespace, manifest("echo ::ipu-result::1", "outside"))
+    onlooker = scene("onlooker_deferred", namespace)
+    assert (onlooker.ends(), onlooker.run.xcom("job", "result"), onlooker.jobs) == ("success", 1, ["outside"])
+    ipu_sandbox.kubectl("delete", "ipujobs", "outside", "-n", namespace)
+    onlooker.run.clear("job")
+    wait_for(lambda: onlooker.state in ("deferred", "success"), f"the second try of {onlooker}", 180, every=0.5)
+    apply(ipu_sandbox, namespace, manifest("echo ::ipu-result::2", "outside"))
+    assert (onlooker.ends(), onlooker.run.xcom("job", "result")) == ("success", 2)
+
+
+def test_2_a_stop_between_submitting_and_deferring_frees_the_ipus(scene, ipu_sandbox):
+    stopped = scene("stopped_deferred")
+    assert (stopped.ends(), stopped.is_emptied()) == ("failed", True)
+    assert any(line.startswith("Deleted IPUJob") for line in stopped.run.log("job"))
 
 
 def test_27_values_arrive_as_typed_with_native_rendering_on_and_off(scene):

@@ -67,7 +67,7 @@ def on_cluster(config, work):
 class Task:
     def __init__(self, sandbox, namespace, folder, command, **arguments):
         self.sandbox, self.namespace, self.gate = sandbox, namespace, folder / f"gate-{secrets.token_hex(4)}"
-        self.lines, self.saved = [], None
+        self.lines, self.saved, self.handovers = [], None, {}
         ids = {
             "installation": "test",
             "dag_id": "dag",
@@ -124,7 +124,9 @@ class Task:
             while True:
                 # Built anew from what was saved, as after a deferral.
                 ledger = budget.opened(self.saved and self.ledger, self.owner, self.timeout, time.time())
-                step = await JobRun(self.plan, ledger, clusters, save, audience, redact).step(outcome)
+                step = await JobRun(self.plan, ledger, clusters, save, audience, redact, self.handovers.get).step(
+                    outcome
+                )
                 if not isinstance(step, Watch):
                     return step
                 self.before_wait(watch := Watch.model_validate_json(step.model_dump_json()))

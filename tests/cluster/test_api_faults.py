@@ -11,6 +11,7 @@ from airflow_ipu.core.options import Timeouts
 from airflow_ipu.core.records import JobRef, Watch
 from airflow_ipu.kube import informer
 from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.runtime import podlog
 from airflow_ipu.runtime.cluster import Clusters
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.story import Audience
@@ -105,6 +106,22 @@ def test_19_a_job_that_ends_during_an_outage(task, ipu_sandbox, namespace, fault
         cut_off.release()
     ipu_sandbox.fault(fault, seconds=5)
     assert (cut_off.release().results, cut_off.runs, cut_off.lines.count("last")) == ([42], 1, 1)
+
+
+def test_19_a_result_in_the_log_outlasts_an_outage_of_logs(task, ipu_sandbox, monkeypatch):
+    monkeypatch.setattr(podlog, "LAST_READ_SECONDS", 1)
+    refused = []
+
+    async def meddle(request, forward):
+        if request.path.endswith("/log") and "follow" in request.query:
+            return status(500, "the kubelet is away")
+        if request.path.endswith("/log") and len(refused) < 3:
+            refused.append(request.path)
+            return status(500, "the kubelet is away", headers={"Retry-After": "1"})
+        return None
+
+    with meddler(ipu_sandbox, meddle) as config:
+        assert (task("echo ::ipu-result::7", configs={"main": config()}).results, len(refused)) == ([7], 3)
 
 
 def test_19_an_expired_watch_lists_again(task, ipu_sandbox):

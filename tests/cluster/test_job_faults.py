@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from airflow_ipu.core.records import Failure
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Killed
 from tests.support import GATED, apply, names, objects
@@ -30,6 +31,34 @@ def test_1_a_killed_worker_is_followed_by_a_retry_that_repeats_nothing(task, mom
         _ = killed.outcome
     assert (killed.retry().results, killed.runs, killed.left_nothing) == ([42], 1, True)
     assert killed.ledger.submissions == 1
+
+
+@pytest.mark.parametrize("who", ["another trigger", "a retry"])
+def test_1_an_outcome_that_was_handed_over_outranks_the_deleted_job(task, ipu_sandbox, namespace, who):
+    def release_and_die(outcome):
+        released.after_wait = lambda outcome: None
+        released.handovers[outcome.uid] = outcome.model_copy()
+        ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace)
+        if who == "a retry":
+            raise Killed
+        outcome.results, outcome.failure = [], Failure(code="deleted", message="Deleted by someone else.")
+
+    released = task(GATED, after_wait=release_and_die)
+    released.release()
+    if who == "a retry":
+        with pytest.raises(Killed):
+            _ = released.outcome
+        released.retry()
+    assert (released.results, released.runs) == ([42], 1)
+
+
+def test_a_job_that_replaces_a_lost_one_gets_its_own_time_to_start(task, ipu_sandbox, namespace):
+    lost = task(GATED, timeouts={"partition": 3600}).hears("started")
+    lost.kill()
+    lost.saved = lost.ledger.model_copy(update={"waiting_since": time.time() - 7200}).model_dump_json()
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace)
+    ipu_sandbox.configure(namespace, partition_seconds=2)
+    assert (lost.retry().hears("started", 2).release().results, lost.runs) == ([42], 2)
 
 
 def test_a_retry_after_a_failure_runs_again_with_the_same_checkpoints(task):

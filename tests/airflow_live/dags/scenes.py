@@ -69,6 +69,20 @@ def die_on_first_resume(context):
 with DAG("fragile_deferred", default_args=defaults):
     IPUTrainingOperator(task_id="job", command=GATED, retries=1, pre_execute=die_on_first_resume)
 
+
+class StoppedOnceSubmitted(IPUTrainingOperator):
+    def _run(self, *arguments):
+        if (next_step := super()._run(*arguments)) is not None:
+            self.on_kill()
+        return next_step
+
+
+with DAG("stopped_deferred", default_args=defaults):
+    StoppedOnceSubmitted(task_id="job", command=GATED)
+
+with DAG("onlooker_deferred", default_args=defaults):
+    IPUJobSensor(task_id="job", job="outside")
+
 for native in (False, True):
     with DAG(
         f"typed_native_{native}",
