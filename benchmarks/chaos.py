@@ -115,11 +115,10 @@ def chaos(seed):
         with contextlib.suppress(TimeoutError):
             wait_for(lambda: sandbox.status()["free"] == 64, seconds=30)
         wrong, held = audit(sandbox.journal(), run, monkey.asked), 64 - sandbox.status()["free"]
+        states, runs = dict(Counter(task["state"] for task in run.tasks())), len(sandbox.journal("container_started"))
+        print(f"Seed {seed}: {states} in {time.time() - began:.0f} s, under {dict(faults)}")
         print(
-            f"Seed {seed}: {dict(Counter(task['state'] for task in run.tasks()))} in {time.time() - began:.0f} s, under {dict(faults)}"
-        )
-        print(
-            f"  {len(sandbox.journal('container_started'))} runs; {reaped} left to the reaper; {held} IPUs held; {wrong}",
+            f"  {runs} runs; {reaped} left to the reaper; {held} IPUs held; {wrong}",
             flush=True,
         )
         assert not held

@@ -136,7 +136,8 @@ def logging_jobs(home):
 
 
 def import_cost(statement):
-    code = f"from airflow.sdk import DAG, BaseOperator, task; import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    code = "from airflow.sdk import DAG, BaseOperator, task; from time import perf_counter; "
+    code += f"began = perf_counter(); {statement}; print(perf_counter() - began)"
     return statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1]) for _ in range(3)
     )
@@ -150,7 +151,8 @@ def print_table(rows, logs, imports):
     for (kind, count), row in rows.items():
         delay = f"{row['p50']:,.1f} / {row['p99']:,.1f}" if "p50" in row else ""
         print(
-            f"| {kind} | {count:,} | {row['requests']:,.0f} | {row['connections']:,} | {row['cpu']:.3f} | {row['mib']:.1f} | {delay} |"
+            f"| {kind} | {count:,} | {row['requests']:,.0f} | {row['connections']:,} "
+            f"| {row['cpu']:.3f} | {row['mib']:.1f} | {delay} |"
         )
     ours, pod, floor = (
         {count: row for (name, count), row in rows.items() if name == kind} for kind in ("ours", "pod", "floor")
@@ -185,9 +187,7 @@ def print_table(rows, logs, imports):
         f"\nStart-up: {ours[1000]['start']:.1f} s and {ours[1000]['start_requests']} requests for 1,000 jobs; ", end=""
     )
     print(f"{ours[10000]['start']:.1f} s and {ours[10000]['start_requests']} requests for 10,000.")
-    print(
-        f"Logging: {logs['mib']:.0f} MiB added at the peak; the longest turn took {1000 * logs['wall']:.0f} ms by the clock."
-    )
+    print(f"Logging: {logs['mib']:.0f} MiB added at the peak; longest turn {1000 * logs['wall']:.0f} ms by the clock.")
     print(f"Import: {1000 * imports[0]:.0f} ms, against {1000 * imports[1]:.0f} ms.")
 
 

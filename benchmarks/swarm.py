@@ -23,10 +23,7 @@ if __name__ == "__main__":
         times = [{entry["event"]: entry["at"] for entry in story} for story in stories]
         idle = sorted(each["job_deleted"] - each["container_ended"] for each in times)
         most, free = max(counts), sandbox.status()["free"]
-        print(
-            f"{state}: {len(tasks)} tasks in {time.time() - began:.0f} s; {once} ran exactly once; at most {most} jobs at a time"
-        )
-        print(
-            f"Idle from a job's end to its deletion: median {statistics.median(idle):.2f} s, p99 {idle[-3]:.2f} s, most {idle[-1]:.2f} s"
-        )
+        print(f"{state}: {len(tasks)} tasks in {time.time() - began:.0f} s")
+        print(f"{once} ran exactly once; at most {most} jobs at a time")
+        print(f"Idle from a job's end to its deletion: median {statistics.median(idle):.2f} s, most {idle[-1]:.2f} s")
         assert (state, once, most, free) == ("success", 250, 64, 64)
