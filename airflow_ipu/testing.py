@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from airflow_ipu.sandbox.binaries import SandboxError
 from airflow_ipu.sandbox.handle import Sandbox, wait_for
 from airflow_ipu.sandbox.local_airflow import DagRun, LocalAirflow
 
-__all__ = ["DagRun", "LocalAirflow", "Sandbox", "wait_for"]
+__all__ = ["DagRun", "LocalAirflow", "Sandbox", "SandboxError", "wait_for"]
 
 
 @pytest.fixture(scope="session")

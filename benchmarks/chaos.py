@@ -38,7 +38,8 @@ class Monkey:
 
     def kill_worker(self, number=signal.SIGKILL):
         pid = self.pick("running")["pid"]
-        next(process for process in self.airflow.family("scheduler") if process.pid == pid).send_signal(number)
+        scheduler = psutil.Process(self.airflow.processes["scheduler"].pid)
+        next(process for process in scheduler.children(recursive=True) if process.pid == pid).send_signal(number)
 
     def drain_worker(self):
         self.kill_worker(signal.SIGTERM)

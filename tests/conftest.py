@@ -20,7 +20,8 @@ def pytest_collection_modifyitems(items):
     # Three workers, each with its own sandbox. Most of their time is spent waiting.
     for item in items:
         group = next((part for part in ("test_interruptions", "airflow_live") if part in item.nodeid), "rest")
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,15 @@ IMAGE = "sandbox.invalid/python"
 FAST = {"partition_seconds": 0.1, "restart_seconds": 0.5}
 # Waits for the test to make the file `go`, and exits 0 on SIGTERM, as careful training code does.
 GATED = """trap 'exit 0' TERM; echo started; until [ -e "$GATE" ]; do sleep 0.1; done; echo 42 > $IPU_RESULT_FILE"""
+
+
+def cli(*arguments, **env):
+    return subprocess.run(
+        [sys.executable, "-m", "airflow_ipu", *map(str, arguments)],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
 
 
 def names(sandbox, namespace, kind="ipujobs"):

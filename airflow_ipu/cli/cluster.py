@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import signal
 import sys
 import time
 from argparse import Namespace
@@ -12,6 +13,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -49,7 +51,11 @@ def _on_cluster(conn_id: str, namespace: str | None, work: Callable[[Cluster, Jo
     config = replace(cluster_config(conn_id), patience=PATIENCE)
 
     async def run() -> T:
-        cluster = Cluster(config)
+        cluster, task = Cluster(config), asyncio.current_task()
+        assert task
+        # As for Ctrl-C, so that the work can remove what it has made.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         try:
             return await work(cluster, JobRef(conn_id=conn_id, namespace=await cluster.namespace(namespace)))
         except KubeError as error:
@@ -57,7 +63,10 @@ def _on_cluster(conn_id: str, namespace: str | None, work: Callable[[Cluster, Jo
         finally:
             await cluster.close()
 
-    return asyncio.run(run())
+    try:
+        return asyncio.run(run())
+    except asyncio.CancelledError:
+        raise CommandFailed("Stopped by a signal.") from None
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
@@ -78,12 +87,15 @@ def dry_run(conn_id: str, namespace: str | None, body: dict[str, Any]) -> None:
 def doctor(arguments: Namespace) -> None:
     async def work(cluster: Cluster, place: JobRef) -> tuple[list[Check], dict[str, Any]]:
         checks = await examine(cluster, place.namespace)
-        if not arguments.probe or any(check.level == "FAIL" for check in checks):
+        if not arguments.probe or any(check.level == "fail" for check in checks):
             return checks, {}
-        print("Running the probe's jobs, one at a time", file=sys.stderr)
-        return checks, await Probe(
-            cluster, place, arguments.image or await _probe_image(cluster), arguments.patience
-        ).run()
+        image = arguments.image or await _probe_image(cluster)
+        probe = Probe(cluster, place, image, arguments.wait, partial(print, file=sys.stderr))
+        try:
+            await probe.run()
+        except KubeError as error:
+            checks.append(Check("fail", "probe", explain(error)))
+        return checks, probe.found
 
     checks, readings = _on_cluster(arguments.conn_id, arguments.namespace, work)
     versions = {name: version(name) for name in ("airflow-ipu", "apache-airflow")}
@@ -94,11 +106,11 @@ def doctor(arguments: Namespace) -> None:
             )
         )
     else:
-        arguments.say(_table([(check.level, check.subject, check.detail) for check in checks]))
+        arguments.say(_table([(check.level.upper(), check.subject, check.detail) for check in checks]))
     if readings and not arguments.json:
         lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in (versions | readings).items())
         arguments.say(f"\nHow this cluster's operator behaves, to paste into a bug report:\n\n```yaml\n{lines}```")
-    if failed := [check.subject for check in checks if check.level == "FAIL"]:
+    if failed := [check.subject for check in checks if check.level == "fail"]:
         raise CommandFailed(f"These checks failed: {', '.join(failed)}.")
 
 

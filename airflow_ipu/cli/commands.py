@@ -1,10 +1,15 @@
-"""Every command and flag. Airflow reads this at each start, so it imports nothing."""
+"""Every command and flag. Airflow reads this at each start, so it imports nothing heavy."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from airflow_ipu.provider_info import OPTIONS
 
 Arguments = dict[str, dict[str, Any]]
 
@@ -22,6 +27,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
+
+
+def _shaped(pattern: str, wanted: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern.replace("NAME", "[a-z0-9]([-.a-z0-9]*[a-z0-9])?"), text):
+            raise argparse.ArgumentTypeError(f"must be {wanted}, in lower-case letters, digits and -, not {text!r}")
+        return text
+
+    return check
 
 
 def _switch(help: str) -> dict[str, Any]:
@@ -72,7 +86,10 @@ SANDBOX = (
                 "help": "the start of a job's or pod's name (default: the newest pod)",
             },
             "--namespace": {"default": "default", "help": "the pod's namespace"},
-            "--seconds": {"type": float, "help": "how long the API server is out (default: until heal)"},
+            "--seconds": {
+                "type": float,
+                "help": "how long the API server is out (default: until heal; restart-api comes straight back)",
+            },
         },
     ),
     Command(
@@ -103,7 +120,11 @@ COMMANDS = (
         | {
             "file": {"help": "an IPUJob, in YAML or JSON"},
             "--server": _switch("also have the cluster check it, in a dry run"),
-            "--max-ipus": {"type": positive, "help": "default: $AIRFLOW__IPU__MAX_IPUS, or 64"},
+            "--max-ipus": {
+                "type": positive,
+                "default": os.environ.get("AIRFLOW__IPU__MAX_IPUS") or OPTIONS["max_ipus"]["default"],
+                "help": "as [ipu] max_ipus; airflow.cfg is not read (default: $AIRFLOW__IPU__MAX_IPUS, or 64)",
+            },
         },
     ),
     Command(
@@ -111,8 +132,22 @@ COMMANDS = (
         "print the least Role that works, with its binding",
         "offline:rbac",
         {
-            "--namespace": {"default": "default", "help": "where jobs run (default: %(default)s)"},
-            "--service-account": {"default": "airflow", "metavar": "[NAMESPACE:]NAME", "help": "whom Airflow acts as"},
+            "--namespace": {
+                "type": _shaped("NAME", "a namespace"),
+                "default": "default",
+                "help": "where jobs run (default: %(default)s)",
+            },
+            "--service-account": {
+                "type": _shaped("(NAME:)?NAME", "name or namespace:name"),
+                "default": "airflow",
+                "metavar": "[NAMESPACE:]NAME",
+                "help": "whom Airflow acts as (default: %(default)s)",
+            },
+            "--vipu-proxy-service": {
+                "type": _shaped("NAME/NAME(:NAME)*", "namespace/service:port"),
+                "metavar": "NAMESPACE/SERVICE:PORT",
+                "help": "if the connection sets vipu_proxy_service",
+            },
             "--accelerators": _switch("also allow plain pods, for fallbacks to other accelerators"),
         },
     ),
@@ -125,10 +160,11 @@ COMMANDS = (
         | {
             "--probe": _switch("also run a few one-IPU jobs, and report how this cluster's operator behaves"),
             "--image": {"help": "for the probe: any image with /bin/sh (default: busybox:1.36)"},
-            "--patience": {
-                "type": float,
+            "--wait": {
+                "type": positive,
                 "default": 60,
-                "help": "seconds that the probe waits for what may never come",
+                "metavar": "SECONDS",
+                "help": "how long the probe waits for what may never come (default: %(default)s)",
             },
         },
     ),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.sandbox.handle import Sandbox, wait_for
-from airflow_ipu.sandbox.local_airflow import DagRun, LocalAirflow
+from airflow_ipu.sandbox.local_airflow import ON_SCHEDULE, DagRun, LocalAirflow
 
 DAG_ID = "ipu_train_and_score"
 
@@ -34,7 +34,7 @@ def demo(arguments: Namespace) -> None:
         sandbox.configure(partition_seconds=8, restart_seconds=4)
         say("Starting Airflow")
         connection = {"AIRFLOW_CONN_KUBERNETES_DEFAULT": sandbox.connection()}
-        airflow = stack.enter_context(LocalAirflow(home / "airflow", dags, connection))
+        airflow = stack.enter_context(LocalAirflow(home / "airflow", dags, connection | ON_SCHEDULE))
         if arguments.ui:
             say(f"\nAirflow is at {airflow.url}\nLog in as admin, with the password {airflow.password}")
             say(f"Its DAGs are in {dags}, which is removed when you stop it with Ctrl-C")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from typing import Any
 
@@ -13,7 +12,6 @@ from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import RunOptions
 from airflow_ipu.core.plan import plan_manifest
 from airflow_ipu.core.records import Ledger
-from airflow_ipu.provider_info import OPTIONS
 
 
 class _Dumper(yaml.SafeDumper):
@@ -25,8 +23,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def render(arguments: Namespace) -> None:
-    ceiling = arguments.max_ipus or int(os.environ.get("AIRFLOW__IPU__MAX_IPUS") or OPTIONS["max_ipus"]["default"])
-    job, owner = clean_manifest(read_file(arguments.file, ["."]), ceiling, arguments.file), Owner.nobody()
+    job, owner = clean_manifest(read_file(arguments.file, ["."]), arguments.max_ipus, arguments.file), Owner.nobody()
     plan = plan_manifest(job, RunOptions(), owner, arguments.conn_id, arguments.namespace)
     choice, name = plan.choices[0], owner.job_name(plan.readable_name, 0)
     body = plan.submission(choice, name, Ledger(owner=owner, waiting_since=0), str)
@@ -44,7 +41,6 @@ def rbac(arguments: Namespace) -> None:
     from airflow_ipu.runtime.vipu import DEFAULT_SERVICE
 
     namespace, _, name = arguments.service_account.rpartition(":")
-    documents = roles(
-        arguments.namespace, (namespace or arguments.namespace, name), arguments.accelerators, DEFAULT_SERVICE
-    )
+    account, proxy = (namespace or arguments.namespace, name), arguments.vipu_proxy_service or DEFAULT_SERVICE
+    documents = roles(arguments.namespace, account, arguments.accelerators, proxy)
     arguments.say(yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, default_flow_style=None), end="")

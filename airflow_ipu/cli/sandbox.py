@@ -1,3 +1,5 @@
+"""`airflow-ipu sandbox`."""
+
 from __future__ import annotations
 
 import asyncio
@@ -29,7 +31,8 @@ def up(arguments: Namespace) -> None:
     crd = arguments.crd and Path(arguments.crd).resolve()
     if crd and not crd.is_file():
         raise CommandFailed(f"--crd: there is no file {crd}")
-    sandbox.up(arguments.ipus, arguments.allow_image or (), crd, attached=False).configure(**readings.model_dump())
+    sandbox.up(ipus=arguments.ipus, images=arguments.allow_image or (), crd=crd, attached=False)
+    sandbox.configure(**readings.model_dump())
     status(arguments)
 
 
@@ -49,7 +52,9 @@ def status(arguments: Namespace) -> None:
 
 
 def fault(arguments: Namespace) -> None:
-    pod = Sandbox(arguments.home).fault(arguments.fault, arguments.target, arguments.namespace, arguments.seconds)
+    pod = Sandbox(arguments.home).fault(
+        arguments.fault, arguments.target, namespace=arguments.namespace, seconds=arguments.seconds
+    )
     arguments.say(f"{arguments.fault}: {pod or 'done'}")
 
 

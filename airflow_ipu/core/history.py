@@ -78,6 +78,8 @@ class History(Record):
     word: str = ""
     word_at: float = 0
     story: list[Moment] = []
+    # As of the newest attempt in the story.
+    restarts: int = 0
     told: list[str] = []
 
     def see_job(self, job: JobView, now: float) -> None:

@@ -1,6 +1,6 @@
 """Hides a job's secrets from its output.
 
-Only the worker knows which values are secret. It notes their places in the spec, so that a triggerer can read
+Only the worker knows which values Airflow masks. It notes their places in the spec, so that a triggerer can read
 them back from the job and no secret has to travel in trigger arguments.
 """
 
@@ -51,26 +51,26 @@ def _hidden_parts(text: str, redact: Redact) -> Iterator[str]:
 def secret_places(spec: Mapping[str, Any], redact: Redact) -> str:
     """Where `redact` hides something in `spec`, as an annotation's value."""
     places = []
-    for path, stored, name in _texts(spec, []):
+    for path, stored, _ in _texts(spec, []):
         parts = {part for text in {stored, stored.replace("$$", "$")} for part in _hidden_parts(text, redact)}
         parts |= {part.replace("$", "$$") for part in parts}
-        if SECRET_NAME.search(name) and len(stored) >= SHORTEST_BY_NAME:
-            parts.add(stored)
         places += [[path, start, start + len(part)] for part in sorted(parts) if (start := stored.find(part)) >= 0]
     return json.dumps(places, separators=(",", ":"))
 
 
 def secrets_of(body: Mapping[str, Any]) -> tuple[str, ...]:
     """Each secret, in every spelling that the job might print."""
-    places = body["metadata"].get("annotations", {}).get(SECRETS_ANNOTATION)
-    if not places:
-        return ()
-    found: set[str] = set()
+    found = {
+        stored
+        for _, stored, name in _texts(body.get("spec"), [])
+        if name and SECRET_NAME.search(name) and len(stored) >= SHORTEST_BY_NAME
+    }
     # Someone may have edited the job; what was found before then still counts.
     with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
-        for path, start, end in json.loads(places):
-            stored: Any = functools.reduce(operator.getitem, path, body["spec"])
-            found |= {stored[start:end], stored[start:end].replace("$$", "$")}
+        for path, start, end in json.loads(body["metadata"]["annotations"][SECRETS_ANNOTATION]):
+            text: Any = functools.reduce(operator.getitem, path, body["spec"])
+            found.add(text[start:end])
+    found |= {secret.replace("$$", "$") for secret in found}
     for secret in list(found):
         with contextlib.suppress(ValueError):
             found.add(json.loads(f'"{secret}"'))

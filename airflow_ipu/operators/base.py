@@ -206,7 +206,9 @@ class IPUBaseOperator(BaseOperator):
                 shown = len(history.story)
                 # It only feeds the UI, so an outage of Airflow's API must not end the wait.
                 with contextlib.suppress(Exception):
-                    compat.set_xcom(context["ti"], HISTORY_XCOM, history.model_dump_json(include={"uid", "story"}))
+                    compat.set_xcom(
+                        context["ti"], HISTORY_XCOM, history.model_dump_json(include={"uid", "story", "restarts"})
+                    )
 
         audience.progressed = show_story
         return await follow(cluster, watch, audience, history)

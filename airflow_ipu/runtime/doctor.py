@@ -18,7 +18,7 @@ UNANSWERED_SECONDS = 120
 
 @dataclass(frozen=True)
 class Check:
-    level: Literal["ok", "warn", "FAIL"]
+    level: Literal["ok", "warn", "fail"]
     subject: str
     detail: str
 
@@ -27,19 +27,19 @@ async def examine(cluster: Cluster, namespace: str) -> list[Check]:
     try:
         version = await cluster.client.request("GET", "/version")
     except KubeError as error:
-        return [Check("FAIL", "connection", str(error))]
+        return [Check("fail", "connection", str(error))]
     server = (await cluster.client.keyring.get()).server
     checks = [Check("ok", "connection", f"Kubernetes {version['gitVersion']} at {server}, namespace {namespace}")]
     # The least Role may not read namespaces, and then there is no telling.
     with contextlib.suppress(KubeError):
         if await cluster.client.find("GET", f"/api/v1/namespaces/{quote(namespace, safe='')}") is None:
-            checks.append(Check("FAIL", "namespace", f"there is no namespace {namespace}"))
+            checks.append(Check("fail", "namespace", f"there is no namespace {namespace}"))
     try:
         await cluster.client.request("GET", "/apis/graphcore.ai/v1alpha1")
         checks += [Check("ok", "CRD", "graphcore.ai/v1alpha1 is served"), await _operator(cluster, namespace)]
     except KubeError as error:
         checks.append(
-            Check("FAIL", "CRD", f"graphcore.ai/v1alpha1 is not served. Is the IPU Operator installed? ({error})")
+            Check("fail", "CRD", f"graphcore.ai/v1alpha1 is not served. Is the IPU Operator installed? ({error})")
         )
     try:
         capacity = await cluster.vipu.capacity()
@@ -55,7 +55,7 @@ async def _operator(cluster: Cluster, namespace: str) -> Check:
     except KubeError as error:
         return Check("warn", "operator", f"cannot tell: {explain(error)}")
     if ignored := [job.name for job in jobs if not job.answered and time.time() - job.created_at > UNANSWERED_SECONDS]:
-        return Check("FAIL", "operator", f"nothing has answered {ignored[0]}. Is the IPU Operator running?")
+        return Check("fail", "operator", f"nothing has answered {ignored[0]}. Is the IPU Operator running?")
     if answered := sum(job.answered for job in jobs):
         return Check("ok", "operator", f"it has answered {answered} jobs in this namespace")
     if await cluster.vipu.capacity_if_known():
@@ -77,4 +77,4 @@ async def _permission(cluster: Cluster, namespace: str, need: Need) -> Check:
         use = need.optional_for and f", for {need.optional_for}"
         return Check("ok", need.resource, f"may {', '.join(need.verbs)}{use}")
     use = f"needed only for {need.optional_for}" if need.optional_for else "`airflow-ipu rbac` prints the Role"
-    return Check("warn" if need.optional_for else "FAIL", need.resource, f"may not {', '.join(missing)}; {use}")
+    return Check("warn" if need.optional_for else "fail", need.resource, f"may not {', '.join(missing)}; {use}")

@@ -21,6 +21,7 @@ from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.story import Audience
 
 FAIL, SUCCEED = (["/bin/sh", "-c", f"sleep 2; exit {code}"] for code in (3, 0))
+SLEEP = ["/bin/sh", "-c", "sleep 600"]
 ONE_RESTART = {"type": "OnFailure", "backOffLimit": 1}
 START_SECONDS = 900
 
@@ -76,13 +77,17 @@ class Trace:
 
 
 class Probe:
-    def __init__(self, cluster: Cluster, place: JobRef, image: str, patience: float) -> None:
+    def __init__(
+        self, cluster: Cluster, place: JobRef, image: str, patience: float, say: Callable[[str], None]
+    ) -> None:
         """`patience` is how long to wait for something that the operator may never do."""
         self._cluster, self._place, self._image, self._patience = cluster, place, image, patience
+        self._say = say
+        # None where there is no telling.
         self.found: dict[str, Any] = {}
-        self._deletions: list[float] = []
 
     async def run(self) -> dict[str, Any]:
+        """If it raises, `found` has the answers so far."""
         # One at a time, so that a single free IPU is enough.
         for experiment in (
             self._with_launcher,
@@ -93,7 +98,7 @@ class Probe:
             self._shortage,
         ):
             await experiment()
-        return self.found | {"finalizer_seconds": round(max(self._deletions), 1)}
+        return self.found
 
     @contextlib.asynccontextmanager
     async def _job(self, command: list[str], launcher: bool = False, **spec: Any) -> AsyncIterator[Trace]:
@@ -111,6 +116,7 @@ class Probe:
         async with cluster.jobs(job.namespace) as jobs, cluster.pods(job.namespace) as pods:
             await jobs.listed()
             await pods.listed()
+            self._say(f"Running {job}")
             try:
                 body = {"apiVersion": API_VERSION, "kind": "IPUJob", "metadata": {"name": job.name}, "spec": spec}
                 uid = (await cluster.client.create(collection(job.namespace, "IPUJob"), body))["metadata"]["uid"]
@@ -123,10 +129,16 @@ class Probe:
                         raise KubeError("Nothing answered the probe's job. Is the IPU Operator installed and running?")
                     yield trace
             finally:
-                began = time.monotonic()
-                if watch := await removal.remove(cluster, job, Timeouts()):
-                    await follow(cluster, watch, Audience(say=lambda line: None))
-                self._deletions.append(time.monotonic() - began)
+                await self._remove(job)
+
+    async def _remove(self, job: JobRef) -> None:
+        began = time.monotonic()
+        watch = await removal.remove(self._cluster, job, Timeouts())
+        if watch and (failure := (await follow(self._cluster, watch, Audience(say=lambda line: None))).failure):
+            raise KubeError(failure.message)
+        self.found["finalizer_seconds"] = max(
+            self.found.get("finalizer_seconds", 0), round(time.monotonic() - began, 1)
+        )
 
     async def _with_launcher(self) -> None:
         async with self._job(FAIL, launcher=True, restartPolicy=ONE_RESTART) as trace:
@@ -165,13 +177,14 @@ class Probe:
         )
 
     async def _deleted_pod(self) -> None:
-        async with self._job(["/bin/sh", "-c", "sleep 600"], restartPolicy={"type": "Never"}) as trace:
+        async with self._job(SLEEP, restartPolicy={"type": "Never"}) as trace:
             if await trace.until(lambda: any(pod.containers[-1].running for pod in trace.named()), START_SECONDS):
                 pod = trace.named()[0]
                 try:
                     await self._cluster.client.delete(f"{collection(self._place.namespace, 'Pod')}/{pod.name}", pod.uid)
                 except ApiError:
-                    self.found["remakes_deleted_pods"] = "unknown without permission to delete pods"
+                    self._say("Without permission to delete pods, there is no telling whether they are made again")
+                    self.found["remakes_deleted_pods"] = None
                     return
                 self.found["remakes_deleted_pods"] = await trace.until(lambda: len(trace.pods) > 1, self._patience)
 
@@ -191,16 +204,19 @@ class Probe:
 
     async def _shortage(self) -> None:
         capacity = await self._cluster.vipu.capacity_if_known(0)
-        self.found["fails_when_short"] = "unknown without the V-IPU proxy"
-        if capacity is None:
-            return
-        try:
-            # More than is free, so that it takes nothing from anyone.
-            async with self._job(SUCCEED, ipusPerJobInstance=str(1 << capacity.free.bit_length())) as trace:
-                stopped = (self.found["failed_word"],)
-                failed = await trace.until(
-                    lambda: trace.job and (trace.job.sounds_over or trace.job.word in stopped), self._patience
-                )
-                self.found |= {"fails_when_short": failed, "message_when_short": trace.job and trace.job.message}
-        except ApiError as error:
-            self.found["fails_when_short"] = f"unknown: the job was refused ({error.message})"
+        self.found["fails_when_short"] = None
+        if capacity is None or capacity.total.bit_count() != 1:
+            return self._say("A shortage can be staged only where the V-IPU proxy counts a power of two of IPUs")
+        # One job holds an IPU while another asks for them all, so the second can take nothing from anyone.
+        async with self._job(SLEEP) as holder:
+            if not await holder.until(lambda: holder.job and holder.job.has_partition, START_SECONDS):
+                raise KubeError("The probe's job got no partition. Are any IPUs free?")
+            try:
+                async with self._job(SUCCEED, ipusPerJobInstance=str(capacity.total)) as trace:
+                    failed = await trace.until(
+                        lambda: trace.job and (trace.job.sounds_over or trace.job.word == self.found["failed_word"]),
+                        self._patience,
+                    )
+                    self.found |= {"fails_when_short": failed, "message_when_short": trace.job and trace.job.message}
+            except ApiError as error:
+                self._say(f"A job for all {capacity.total} IPUs was refused: {error.message}")

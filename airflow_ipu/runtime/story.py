@@ -56,6 +56,7 @@ def tell_news(audience: Audience, history: History, attempts: Attempts, watch: W
         restarts = (
             attempts.restarts if not attempts.went_wrong(newest) else max(attempts.seen - 1, attempts.restarts - 1)
         )
+        history.restarts = restarts
         number = watch.earlier_attempts + restarts + 1
         allowed = max(watch.allowed_attempts or attempts.job.policy.limit + 1, number)
         once(f"attempt {number}", "running", f"Running, attempt {number} of {allowed}", newest.started_at)

@@ -10,10 +10,16 @@ import signal
 import time
 
 from airflow_ipu.kube.client import Json
+from airflow_ipu.sandbox import warden
 from airflow_ipu.sandbox.pod_setup import Launch
 from airflow_ipu.sandbox.world import Signal, timestamp
 
 MESSAGE_BYTES = 4096
+
+
+def _kill_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
 
 
 class Container:
@@ -26,7 +32,9 @@ class Container:
         self.lines: list[tuple[int, bytes]] = []
         self.wrote = Signal()
         self.forced_end: Json = {}
-        self._processes: list[asyncio.subprocess.Process] = []
+        self._main: asyncio.subprocess.Process | None = None
+        # Only groups that still exist, since the id of one that has ended may be given to a stranger.
+        self._groups: dict[int, asyncio.Task[None]] = {}
 
     @property
     def status(self) -> Json:
@@ -48,15 +56,21 @@ class Container:
             stderr=asyncio.subprocess.STDOUT,
             start_new_session=True,
         )
-        self._processes.append(process)
+        self._groups[process.pid] = asyncio.create_task(self._end_group_with(process))
+        warden.end_with_us(process.pid)
         return process
+
+    async def _end_group_with(self, process: asyncio.subprocess.Process) -> None:
+        await process.wait()
+        _kill_group(process.pid)
+        del self._groups[process.pid]
 
     async def start(self, launch: Launch) -> None:
         self.launch = launch
         # A pipe of our own, so that a child left behind cannot delay the news of the exit.
         read_end, write_end = os.pipe()
         try:
-            await self.spawn(launch.argv, write_end)
+            self._main = await self.spawn(launch.argv, write_end)
             self.state = {"running": {"startedAt": timestamp()}}
         except OSError as error:
             why = "executable file not found in $PATH" if error.errno == errno.ENOENT else str(error.strerror).lower()
@@ -69,7 +83,8 @@ class Container:
     async def wait(self) -> None:
         if "running" in self.state:
             assert self.launch
-            code = await self._processes[0].wait()
+            assert self._main
+            code = await self._main.wait()
             self.kill()
             await asyncio.wait([self._copying], timeout=5)
             # A real container's first process ignores a SIGTERM that it does not handle, and is killed later.
@@ -83,15 +98,13 @@ class Container:
         self.wrote.fire()
 
     def terminate(self) -> None:
-        if self._processes and self._processes[0].returncode is None:
+        if self._main and self._main.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._processes[0].pid, signal.SIGTERM)
+                os.kill(self._main.pid, signal.SIGTERM)
 
     def kill(self) -> None:
-        if "terminated" not in self.state:
-            for process in self._processes:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        for group in self._groups:
+            _kill_group(group)
 
     async def _copy_output(self, descriptor: int) -> None:
         reader, held = asyncio.StreamReader(), bytearray()

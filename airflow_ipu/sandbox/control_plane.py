@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from airflow_ipu.kube.client import Client, retrying
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import ApiError, KubeError
-from airflow_ipu.sandbox import crd
+from airflow_ipu.sandbox import crd, warden
 from airflow_ipu.sandbox.binaries import SandboxError, bin_folder
 
 START_SECONDS = 120
@@ -157,6 +157,7 @@ class ControlPlane:
                 stderr=log,
                 env={},
             )
+        warden.end_with_us(self._processes[name].pid)
 
     def _write_files(self) -> None:
         self.home.mkdir(parents=True, exist_ok=True, mode=0o700)

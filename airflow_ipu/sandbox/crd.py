@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from airflow_ipu.kube.client import Json
 
-Json = dict[str, Any]
 TEXT: Json = {"type": "string"}
 NUMBER: Json = {"type": "integer", "format": "int32"}
 TIME: Json = {"type": "string", "format": "date-time"}

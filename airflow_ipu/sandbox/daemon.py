@@ -26,7 +26,7 @@ from airflow_ipu.sandbox import network
 from airflow_ipu.sandbox.binaries import SandboxError
 from airflow_ipu.sandbox.collector import Collector
 from airflow_ipu.sandbox.control_plane import ControlPlane, free_port, install_crd
-from airflow_ipu.sandbox.controller import Controller
+from airflow_ipu.sandbox.controller import FINALIZER, Controller
 from airflow_ipu.sandbox.faults import Faults
 from airflow_ipu.sandbox.node import Nodes
 from airflow_ipu.sandbox.node_api import LogServer, serve_exec
@@ -115,7 +115,7 @@ async def serve(home: Path, ipus: int, images: list[str], crd: str | None, attac
         await asyncio.gather(nodes.register(), network.register_vipu_proxy(world), door.open())
 
         plane.kubeconfig("airflow", port)
-        facts = {"pid": os.getpid(), "orders": str(sockets / "orders"), "vipu_url": f"http://127.0.0.1:{vipu_port}"}
+        facts = {"orders": str(sockets / "orders"), "vipu_url": f"http://127.0.0.1:{vipu_port}"}
         (home / "starting.json").write_text(json.dumps(facts))
         (home / "starting.json").rename(home / "sandbox.json")
         await stop.wait()
@@ -139,10 +139,13 @@ async def control_alone(
         ):
             await install_crd(client)
         webhooks = client.items("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations")
-        if any(
-            [hook["name"] == "vipujob.graphcore.ai" async for each in webhooks for hook in each.get("webhooks", ())]
-        ):
-            raise SandboxError("This cluster has the real IPU Operator. The stand-in would run its jobs a second time.")
+        signs = [hook["name"] == "vipujob.graphcore.ai" async for each in webhooks for hook in each.get("webhooks", ())]
+        signs += [
+            bool(job.get("status")) and FINALIZER not in job["metadata"].get("finalizers", ())
+            async for job in client.items("/apis/graphcore.ai/v1alpha1/ipujobs")
+        ]
+        if any(signs):
+            raise SandboxError("This cluster has another IPU Operator. The stand-in would run its jobs a second time.")
         world = World(client, journal=None)
         stack.push_async_callback(world.close)
         world.readings_by_namespace[""] = readings

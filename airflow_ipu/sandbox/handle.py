@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -12,16 +13,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import psutil
 
+from airflow_ipu.sandbox import warden
 from airflow_ipu.sandbox.binaries import SandboxError, bin_folder, cache_folder
 
 T = TypeVar("T")
 POD_FAULTS = ("evict", "preempt", "delete-pod", "lose-node", "fail-partition", "out-of-memory")
 API_FAULTS = ("cut-api", "silence-api", "restart-api")
-# A folder is emptied only if it has this file.
+# A folder is emptied only if it has this file. It holds the daemon's id, and is locked while that runs.
 MARKER = ".airflow-ipu-sandbox"
 
 
@@ -36,33 +38,45 @@ def wait_for(
     return value
 
 
+def _lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Sandbox:
     def __init__(self, home: str | Path | None = None) -> None:
         self.home = Path(home or cache_folder() / "sandbox").resolve()
         self.kubeconfig = self.home / "kubeconfig"
+        self._marker = self.home / MARKER
         self._process: subprocess.Popen[bytes] | None = None
 
-    def up(self, ipus: int = 64, images: Sequence[str] = (), crd: Path | None = None, attached: bool = True) -> Self:
+    def up(self, *, ipus: int = 64, images: Sequence[str] = (), crd: Path | None = None, attached: bool = True) -> Self:
         """Starts an empty cluster. If `attached`, it ends when this process does."""
-        if self.is_up():
-            raise SandboxError(f"A sandbox is already up in {self.home}.")
         bin_folder()
-        if (self.home / MARKER).exists():
-            shutil.rmtree(self.home)
-        elif self.home.exists() and (not self.home.is_dir() or any(self.home.iterdir())):
+        if not self._marker.exists() and self.home.exists() and (not self.home.is_dir() or any(self.home.iterdir())):
             raise SandboxError(f"{self.home} is not empty, and is not a sandbox's folder; choose another.")
         self.home.mkdir(parents=True, exist_ok=True)
         self.home.chmod(0o700)
-        (self.home / MARKER).touch()
         options = json.dumps({"ipus": ipus, "images": list(images), "crd": crd and str(crd), "attached": attached})
-        with (self.home / "sandbox.log").open("wb") as log:
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-m", "airflow_ipu.sandbox.daemon", self.home, options],
-                stdin=subprocess.PIPE if attached else subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        with self._marker.open("a") as marker:
+            if not _lock(marker):
+                raise SandboxError(f"A sandbox is already up in {self.home}.")
+            marker.truncate(0)
+            for old in set(self.home.iterdir()) - {self._marker}:
+                shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
+            with (self.home / "sandbox.log").open("wb") as log:
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-m", "airflow_ipu.sandbox.daemon", self.home, options],
+                    stdin=subprocess.PIPE if attached else subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[marker.fileno()],
+                    start_new_session=True,
+                )
+            marker.write(str(process.pid))
         wait_for(lambda: process.poll() is not None or self.is_up(), "the sandbox to start", 180)
         if process.poll() is not None:
             raise SandboxError(
@@ -71,16 +85,15 @@ class Sandbox:
         return self
 
     def down(self) -> None:
-        if self.is_up():
-            daemon = psutil.Process(self._facts()["pid"])
-            family = [daemon, *daemon.children(recursive=True)]
+        if daemon := self._daemon():
+            family = warden.family(daemon)
             daemon.terminate()
             with contextlib.suppress(TimeoutError, psutil.NoSuchProcess):
                 wait_for(lambda: daemon.status() == psutil.STATUS_ZOMBIE, seconds=20)
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            (self.home / "sandbox.json").unlink()
+            wait_for(lambda: self._daemon() is None, "the sandbox to stop", 20)
         if self._process:
             self._process.communicate()
             self._process = None
@@ -119,7 +132,7 @@ class Sandbox:
         self._order("configure", namespace=namespace, readings=readings)
 
     def fault(
-        self, fault: str, target: str = "", namespace: str = "default", seconds: float | None = None
+        self, fault: str, target: str = "", *, namespace: str = "default", seconds: float | None = None
     ) -> str | None:
         """One of POD_FAULTS, on the pod or job whose name starts with `target`; or one of API_FAULTS, for `seconds`."""
         if fault in POD_FAULTS:
@@ -152,6 +165,15 @@ class Sandbox:
         if done.returncode:
             raise SandboxError(done.stderr.strip())
         return done.stdout
+
+    def _daemon(self) -> psutil.Process | None:
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError, psutil.NoSuchProcess),
+            self._marker.open() as marker,
+        ):
+            if not _lock(marker):
+                return psutil.Process(int(wait_for(marker.read, "the sandbox's process id", 20)))
+        return None
 
     def _facts(self) -> dict[str, Any]:
         return json.loads((self.home / "sandbox.json").read_text())

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -18,6 +16,7 @@ import httpx
 import psutil
 from cryptography.fernet import Fernet
 
+from airflow_ipu.sandbox import warden
 from airflow_ipu.sandbox.binaries import SandboxError
 from airflow_ipu.sandbox.control_plane import free_port
 from airflow_ipu.sandbox.handle import wait_for
@@ -31,6 +30,9 @@ COMPONENTS = {
     "triggerer": ["--skip-serve-logs"],
 }
 
+# For a folder whose DAGs should all run by themselves.
+ON_SCHEDULE = {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False", "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True"}
+
 
 class LocalAirflow:
     def __init__(self, home: Path, dags: Path, env: Mapping[str, str] | None = None) -> None:
@@ -40,7 +42,9 @@ class LocalAirflow:
         settings = {
             "CORE__DAGS_FOLDER": dags,
             "CORE__LOAD_EXAMPLES": False,
-            "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
+            # The folder may hold real DAGs, which would run with the user's own credentials.
+            "CORE__DAGS_ARE_PAUSED_AT_CREATION": True,
+            "SCHEDULER__USE_JOB_SCHEDULE": False,
             "CORE__PARALLELISM": 4,
             "CORE__FERNET_KEY": Fernet.generate_key().decode(),
             "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
@@ -106,22 +110,11 @@ class LocalAirflow:
                 stderr=log,
                 start_new_session=True,
             )
-
-    def family(self, name: str) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            parent = psutil.Process(self.processes[name].pid)
-            return [parent, *parent.children(recursive=True)]
-        return []
-
-    def signal(self, name: str, number: int) -> None:
-        for process in self.family(name):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        warden.end_with_us(self.processes[name or component].pid)
 
     def kill(self, name: str) -> None:
-        # Stopped first, so that none can start a child that we would miss.
-        self.signal(name, signal.SIGSTOP)
-        self.signal(name, signal.SIGKILL)
+        if self.processes[name].poll() is None:
+            warden.kill_family(psutil.Process(self.processes[name].pid))
         self.processes.pop(name).wait()
 
     def _is_healthy(self) -> bool:
@@ -146,16 +139,17 @@ class LocalAirflow:
             raise SandboxError(f"{method} {path} got {response.status_code}: {response.text[:500]}")
         return response.json() if response.is_success and response.content else None
 
-    def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> DagRun:
-        def parsed() -> bool:
-            return bool(self.api("GET", f"/dags/{dag_id}"))
-
+    def unpause(self, dag_id: str) -> None:
         try:
-            wait_for(parsed, seconds=PARSE_SECONDS, every=0.5)
+            wait_for(lambda: self.api("GET", f"/dags/{dag_id}"), seconds=PARSE_SECONDS, every=0.5)
         except TimeoutError:
             errors = self.api("GET", "/importErrors")["import_errors"]
             broken = "".join(f"\n{error['filename']} does not load: {error['stack_trace']}" for error in errors)
             raise SandboxError(f"Airflow has not found a DAG {dag_id} in {PARSE_SECONDS} s.{broken}") from None
+        self.api("PATCH", f"/dags/{dag_id}", {"is_paused": False})
+
+    def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> DagRun:
+        self.unpause(dag_id)
         run = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": dict(conf or {})})
         return DagRun(self, dag_id, run["dag_run_id"])
 
@@ -201,7 +195,7 @@ class DagRun:
         path = f"{self._task_path(task_id)}/xcomEntries/{key}"
         return (self.airflow.api("GET", path, map_index=map_index, stringify=False) or {}).get("value")
 
-    def log(self, task_id: str, map_index: int = -1, only_ours: bool = False) -> list[str]:
+    def log(self, task_id: str, map_index: int = -1, *, only_ours: bool = False) -> list[str]:
         """The lines of every try, the worker's and the trigger's, in order of time."""
         self._known(task_id)
         folder = self.airflow.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}" / f"task_id={task_id}"
@@ -215,11 +209,7 @@ class DagRun:
         ]
 
     def mark(self, task_id: str, state: str, map_index: int = -1) -> None:
-        self.airflow.api(
-            "PATCH",
-            self._task_path(task_id, map_index),
-            {"new_state": state},
-        )
+        self.airflow.api("PATCH", self._task_path(task_id, map_index), {"new_state": state})
 
     def clear(self, task_id: str, map_index: int = -1) -> None:
         chosen = [[task_id, map_index]] if map_index >= 0 else [task_id]

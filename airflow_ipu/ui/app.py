@@ -21,6 +21,7 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+UNEXPLAINED = "The cluster cannot be read. Those who may edit the connection see why."
 TASK_ACCESS = [
     Depends(requires_access_dag("GET", entity)) for entity in (DagAccessEntity.TASK_INSTANCE, DagAccessEntity.XCOM)
 ]
@@ -42,11 +43,12 @@ def _visible(surveys: list[Survey], user: Any) -> list[Survey]:
     for survey in surveys:
         # A job of no DAG here has no DAG's permissions to go by.
         others = manager.is_authorized_connection(
-            method="PUT", user=user, details=ConnectionDetails(conn_id=survey.connection)
+            method="PUT", user=user, details=ConnectionDetails(conn_id=survey.kubernetes_conn_id)
         )
-        shown.append(
-            replace(survey, jobs=[row for row in survey.jobs if (row.dag_id in dags if row.dag_id else others)])
-        )
+        jobs = [row for row in survey.jobs if (row.dag_id in dags if row.dag_id else others)]
+        # The reason may quote a credential plugin.
+        problem = survey.problem if others else survey.problem and UNEXPLAINED
+        shown.append(replace(survey, jobs=jobs, problem=problem))
     return shown
 
 

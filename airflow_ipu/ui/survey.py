@@ -23,7 +23,7 @@ LINGER_SECONDS = 120
 
 @dataclass
 class Survey:
-    connection: str
+    kubernetes_conn_id: str
     namespace: str | None
     used: int | None = None
     free: int | None = None

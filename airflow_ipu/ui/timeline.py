@@ -16,10 +16,11 @@ MAX_RESULT_SHOWN = 20_000
 @dataclass
 class Timeline:
     state: str | None
-    job: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     moments: list[Moment] = field(default_factory=list)
     restarts: int = 0
-    ipu_hours: float | None = None
+    ipu_seconds: float | None = None
     result: str | None = None
     url: str | None = None
 
@@ -28,20 +29,22 @@ def timeline(place: database.Place) -> Timeline | None:
     task = database.task_facts([place]).get(place)
     if task is None:
         return None
-    saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM, "result", "return_value"])
+    saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
     if LEDGER_XCOM not in saved:
         return Timeline(task.state)
     ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
     history = History.model_validate_json(saved.get(HISTORY_XCOM, "{}"))
-    under_way = history.story if ledger.job and ledger.job.uid == history.uid and not ledger.outcome else []
-    attempts = sum(moment.stage == "running" and "attempt" in moment.text for moment in under_way)
-    result = saved["result"] if "result" in saved else saved.get("return_value")
+    if ledger.outcome or not ledger.job or ledger.job.uid != history.uid:
+        history = History()
+    returned = database.xcoms(place, ["result", "return_value"])
+    result = returned.get("result", returned.get("return_value"))
     return Timeline(
         state=task.state,
-        job=f"{ledger.job.namespace}/{ledger.job.name}" if ledger.job else None,
-        moments=[*ledger.story, *under_way],
-        restarts=ledger.restarts + max(attempts - 1, 0),
-        ipu_hours=ledger.ipu_seconds / 3600 if ledger.outcome else None,
+        name=ledger.job.name if ledger.job else None,
+        namespace=ledger.job.namespace if ledger.job else None,
+        moments=[*ledger.story, *history.story],
+        restarts=ledger.restarts + history.restarts,
+        ipu_seconds=ledger.ipu_seconds if ledger.outcome else None,
         result=None
         if result is None
         else json.dumps(result, indent=2, ensure_ascii=False, default=str)[:MAX_RESULT_SHOWN],

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_ipu.sandbox.local_airflow import ON_SCHEDULE
 from airflow_ipu.testing import wait_for
 from tests.support import FAST, ROOT, held, names, runs
 
@@ -22,7 +23,7 @@ def ipu_dags_folder(tmp_path_factory):
 def ipu_airflow_env(ipu_sandbox):
     ipu_sandbox.configure(**FAST)
     ipu_sandbox.kubectl("create", "namespace", "shown")
-    return {
+    return ON_SCHEDULE | {
         "AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(),
         "AIRFLOW_CONN_BROKEN": ipu_sandbox.connection(kube_config_path="/nowhere"),
         "AIRFLOW_VAR_DB_PASSWORD": SECRET,

@@ -4,8 +4,10 @@ import contextlib
 import signal
 import sqlite3
 
+import psutil
 import pytest
 
+from airflow_ipu.sandbox.warden import family, signal_family
 from airflow_ipu.testing import wait_for
 from tests.support import apply, manifest, objects
 
@@ -13,9 +15,13 @@ MODES = ("blocking", "deferred")
 COUNT = "(i=0; until [ -e $GATE ]; do i=$((i+1)); echo tick$i; sleep 1; done) & "
 
 
+def component(airflow, name):
+    return psutil.Process(airflow.processes[name].pid)
+
+
 def signal_worker(airflow, scene, number):
     pid = scene.run.task("job")["pid"]
-    next(process for process in airflow.family("scheduler") if process.pid == pid).send_signal(number)
+    next(process for process in family(component(airflow, "scheduler")) if process.pid == pid).send_signal(number)
 
 
 def test_1_and_2_a_retry_takes_over_from_a_killed_or_drained_worker(scene, airflow):
@@ -79,12 +85,12 @@ def stall(airflow, name):
     """Stops the process at a moment when it holds no lock on SQLite, which would stall all of Airflow."""
 
     def stopped_cleanly():
-        airflow.signal(name, signal.SIGSTOP)
+        signal_family(component(airflow, name), signal.SIGSTOP)
         with contextlib.closing(sqlite3.connect(airflow.home / "airflow.db", timeout=2)) as database:
             try:
                 return database.execute("BEGIN EXCLUSIVE")
             except sqlite3.OperationalError:
-                return airflow.signal(name, signal.SIGCONT)
+                return signal_family(component(airflow, name), signal.SIGCONT)
 
     wait_for(stopped_cleanly)
 
@@ -115,7 +121,7 @@ def test_5_and_7_triggerers_come_and_go(scene, airflow):
     stall(airflow, "triggerer")
     airflow.start("triggerer", "second")
     goes_on()
-    airflow.signal("triggerer", signal.SIGCONT)
+    signal_family(component(airflow, "triggerer"), signal.SIGCONT)
     goes_on()
     goes_on()
     airflow.kill("second")
@@ -163,7 +169,6 @@ def test_6_the_reaper_deletes_only_orphans(scene, airflow, ipu_sandbox):
     } == doomed
     assert "copy: cannot tell" in report
     assert set(live.jobs) == before
-    airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": False})
     assert airflow.trigger("ipu_reaper").wait() == "success"
     airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": True})
     wait_for(lambda: set(live.jobs) == before - doomed, "the orphans to go", 30)

@@ -52,6 +52,7 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
         return get(airflow, "/api/timeline", user, dag_id=each.run.dag_id, run_id=each.run.run_id, task_id="job")
 
     assert (dags("admin"), dags("guest")) == ({"gated_blocking", "gated_deferred", None}, {"gated_blocking"})
+    assert ["/nowhere" in get(airflow, "/api/overview", user).text for user in ("admin", "guest")] == [True, False]
     assert timeline(theirs, "guest").status_code == 403
     for each in (mine, theirs):
         wait_for(lambda: "Running, attempt 1 of 4" in timeline(each, "admin").text, "a running task's story")  # noqa: B023

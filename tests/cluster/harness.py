@@ -166,7 +166,7 @@ class Task:
         return self
 
     def fault(self, fault, target=""):
-        self.sandbox.fault(fault, target, self.namespace)
+        self.sandbox.fault(fault, target, namespace=self.namespace)
         return self
 
     @property

@@ -5,26 +5,16 @@ import os
 import subprocess
 import sys
 
-import psutil
-import pytest
+import yaml
 
 from airflow_ipu.core.records import JobRef
 from airflow_ipu.runtime.doctor import examine
 from airflow_ipu.runtime.probe import Probe
 from airflow_ipu.sandbox.readings import Readings
-from airflow_ipu.testing import Sandbox, wait_for
+from airflow_ipu.testing import wait_for
 from tests.cluster.harness import config_of, on_cluster
 from tests.cluster.test_serving import ask, delete, scale, server
-from tests.support import GATED, IMAGE, apply, manifest, names
-
-
-def cli(*arguments, **env):
-    return subprocess.run(
-        [sys.executable, "-m", "airflow_ipu", *map(str, arguments)],
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-    )
+from tests.support import GATED, IMAGE, cli, manifest, names
 
 
 def connection(config):
@@ -64,7 +54,7 @@ def test_the_probe_names_each_reading(ipu_sandbox, new_namespace):
     def probe(readings):
         namespace = new_namespace(**readings)
         place = JobRef(conn_id="main", namespace=namespace)
-        found = on_cluster(config_of(ipu_sandbox), lambda cluster: Probe(cluster, place, IMAGE, patience=4).run())
+        found = on_cluster(config_of(ipu_sandbox), lambda cluster: Probe(cluster, place, IMAGE, 4, print).run())
         assert names(ipu_sandbox, namespace) == []
         return found
 
@@ -79,11 +69,41 @@ def test_the_probe_names_each_reading(ipu_sandbox, new_namespace):
 
 def test_the_probe_sees_an_injected_sidecar(ipu_sandbox, new_namespace):
     async def probe(cluster):
-        probing = Probe(cluster, JobRef(conn_id="main", namespace=new_namespace(injects_sidecar=True)), IMAGE, 0.1)
+        probing = Probe(
+            cluster, JobRef(conn_id="main", namespace=new_namespace(injects_sidecar=True)), IMAGE, 0.1, print
+        )
         await probing._completion()
         return probing.found
 
     assert on_cluster(config_of(ipu_sandbox), probe)["injects_sidecar"]
+
+
+def test_a_probe_that_is_told_to_stop_removes_its_job(ipu_sandbox, namespace):
+    env = os.environ | {"AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(namespace)}
+    with subprocess.Popen([sys.executable, "-m", "airflow_ipu", "doctor", "--probe"], env=env) as doctor:
+        wait_for(lambda: ipu_sandbox.journal("container_started", namespace))
+        doctor.terminate()
+    assert (doctor.returncode, names(ipu_sandbox, namespace)) == (1, [])
+
+
+def test_a_probe_that_cannot_run_keeps_the_other_checks(ipu_sandbox, namespace):
+    env = {"AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(namespace)}
+    report = json.loads(cli("doctor", "--probe", "--json", "--image", "absent", "--wait", 5, **env).stdout)
+    levels = {check["subject"]: check["level"] for check in report["checks"]}
+    assert (levels["CRD"], levels["probe"], names(ipu_sandbox, namespace)) == ("ok", "fail", [])
+
+
+def test_rbac_follows_the_proxy_and_refuses_a_name_that_cannot_exist():
+    proxy_role = list(yaml.safe_load_all(cli("rbac", "--vipu-proxy-service", "gc/proxy:80").stdout))[2]
+    assert (proxy_role["metadata"]["namespace"], proxy_role["rules"][0]["resourceNames"]) == ("gc", ["proxy:80"])
+    assert "must be a namespace" in cli("rbac", "--namespace", "My Team").stderr
+
+
+def test_render_takes_the_largest_partition_from_its_flag_or_the_environment(tmp_path):
+    (file := tmp_path / "job.json").write_text(json.dumps(manifest(ipusPerJobInstance="128")))
+    assert (cli("render", file).returncode, cli("render", file, "--max-ipus", 128).returncode) == (1, 0)
+    assert cli("render", file, AIRFLOW__IPU__MAX_IPUS="128").returncode == 0
+    assert "must be a whole number" in cli("render", file, AIRFLOW__IPU__MAX_IPUS="abc").stderr
 
 
 def test_render_asks_the_server(ipu_sandbox, namespace, tmp_path):
@@ -104,39 +124,4 @@ def test_a_missing_connection_is_never_another_cluster(ipu_sandbox):
 
 def test_doctor_notices_a_missing_namespace(ipu_sandbox):
     checks = on_cluster(config_of(ipu_sandbox), lambda cluster: examine(cluster, "absent"))
-    assert [check.subject for check in checks if check.level == "FAIL"] == ["namespace"]
-
-
-def test_sandbox_up_kubectl_and_down(tmp_path):
-    home, user = (
-        tmp_path / "box",
-        {"AIRFLOW_HOME": str(tmp_path / "airflow"), "KUBECONFIG": str(tmp_path / "kubeconfig")},
-    )
-    with Sandbox(home) as sandbox:
-        assert (
-            "4 of 4 IPUs"
-            in cli("sandbox", "up", "--home", home, "--ipus", 4, "--reading", "partition_seconds=0", **user).stdout
-        )
-        apply(sandbox, "default", manifest("echo one; sleep 1; echo two"))
-        wait_for(lambda: "Running" in sandbox.kubectl("get", "pods") or "Completed" in sandbox.kubectl("get", "pods"))
-        assert sandbox.kubectl("logs", "-f", "job-worker-0") == "one\ntwo\n"
-        wait_for(lambda: "All instances done" in sandbox.kubectl("get", "ipujobs"))
-        daemon = psutil.Process(json.loads((home / "sandbox.json").read_text())["pid"])
-        family = [daemon, *daemon.children(recursive=True)]
-        listening = {
-            each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"
-        }
-        assert listening == {"127.0.0.1"}
-        assert cli("sandbox", "down", "--home", home).returncode == 0
-    assert not [process for process in family if process.is_running() and process.status() != "zombie"]
-    assert cli("sandbox", "status", "--home", home).returncode == 1
-    assert list(tmp_path.iterdir()) == [home]
-
-
-@pytest.mark.parametrize(
-    ("env", "words"), [({"AIRFLOW_IPU_SANDBOX_BIN": "/nowhere"}, "has no etcd"), ({}, "is not a sandbox's folder")]
-)
-def test_sandbox_refuses_clearly(tmp_path, env, words):
-    (tmp_path / "precious").touch()
-    assert words in cli("sandbox", "up", "--home", tmp_path, **env).stderr
-    assert (tmp_path / "precious").exists()
+    assert [check.subject for check in checks if check.level == "fail"] == ["namespace"]

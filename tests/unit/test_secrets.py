@@ -36,6 +36,10 @@ def test_only_a_secrets_name_makes_a_secret():
     assert secrets(env) == ("hf_12345678",)
 
 
+def test_a_name_marks_a_secret_in_a_job_that_is_not_ours():
+    assert secrets_of({"metadata": {}, "spec": {"env": env_list({"HF_TOKEN": "hf_12345678"})}}) == ("hf_12345678",)
+
+
 def test_a_masked_result_is_still_json():
     assert json.loads(masked_result('{"loss": 0.120481, "note": "pin 2048"}', ["2048"])) == {
         "loss": 0.120481,

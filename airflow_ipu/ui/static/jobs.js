@@ -82,7 +82,7 @@ function section(cluster) {
   const blind = cluster.problem && cluster.jobs.length === 0;
   return el(
     "section", "",
-    el("h2", "", cluster.connection, cluster.namespace && el("span", "muted", ` / ${cluster.namespace}`)),
+    el("h2", "", cluster.kubernetes_conn_id, cluster.namespace && el("span", "muted", ` / ${cluster.namespace}`)),
     cluster.problem && el("p", "notice", cluster.problem),
     !blind && el("p", "summary", `${capacity} · ${waiting} waiting`),
     !blind && bar(cluster),

@@ -22,14 +22,15 @@ function draw(timeline) {
     el("span", `dot ${moment.stage}`),
     el("span", "", moment.text),
   ));
+  const hours = timeline.ipu_seconds / 3600;
   const cutOff = !live && !["done", "failed"].includes(moments.at(-1).stage);
   show(
     el(
       "div", "facts",
-      fact("Job", timeline.job ?? "–"),
+      fact("Job", timeline.name ? `${timeline.namespace}/${timeline.name}` : "–"),
       fact("Restarts", timeline.restarts),
       fact("Duration", duration(end - moments[0].at)),
-      fact("IPU-hours", timeline.ipu_hours === null ? "–" : timeline.ipu_hours.toFixed(timeline.ipu_hours < 1 ? 4 : 2)),
+      fact("IPU-hours", timeline.ipu_seconds === null ? "–" : hours.toFixed(hours < 1 ? 4 : 2)),
       timeline.url && fact("Service", timeline.url),
     ),
     el("div", "bar thin", ...spans),
