@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         IPUClusterError as IPUClusterError,
         IPUError as IPUError,
         IPUFatalJobError as IPUFatalJobError,
+        IPUInterruptedError as IPUInterruptedError,
         IPUJobDeletedError as IPUJobDeletedError,
         IPUJobError as IPUJobError,
         IPUResultError as IPUResultError,
@@ -51,7 +52,7 @@ _HOMES = {
     "core.options": "FailureRule Fallback Host Mount Placement PopRun RestartPolicy Storage Timeouts",
     "core.rules": "DEFAULT_FAILURE_RULES",
     "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
-    "IPUResultError IPUSpecError IPUTimeoutError",
+    "IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",
     "operators.existing": "IPUDeleteOperator IPUScaleOperator",
     "operators.manifest": "IPUJobOperator",
     "operators.reap": "IPUReapOperator",

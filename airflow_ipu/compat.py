@@ -23,7 +23,6 @@ if TYPE_CHECKING or VERSION >= (3, 2):
         AirflowSensorTimeout,
         AirflowSkipException,
         AirflowTaskTimeout,
-        TaskDeferred,
     )
 else:
     from airflow.configuration import conf
@@ -34,7 +33,6 @@ else:
         AirflowSensorTimeout,
         AirflowSkipException,
         AirflowTaskTimeout,
-        TaskDeferred,
     )
 
 __all__ = [
@@ -44,7 +42,6 @@ __all__ = [
     "AirflowSensorTimeout",
     "AirflowSkipException",
     "AirflowTaskTimeout",
-    "TaskDeferred",
     "conf",
 ]
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
-from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
+from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
 
-from airflow_ipu import compat
 from airflow_ipu.core import function
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import RunOptions
@@ -72,14 +71,23 @@ class _IPUDecoratedOperator(DecoratedOperator, IPUTrainingOperator):
         return reply["value"]
 
 
+class _IPUTask(_TaskDecorator):
+    def _expand(self, expand_input: Any, *, strict: bool) -> Any:
+        # Only now are the DAG's default_args and any override known, and the scheduler needs the slots.
+        with spec_errors(self.kwargs["task_id"]):
+            pooled = self.override(**pool_arguments(_IPUDecoratedOperator._own_arguments(self.kwargs)))
+        return _TaskDecorator._expand(pooled, expand_input, strict=strict)
+
+
 def ipu_task(
     python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
 ) -> Any:
     """Runs the function on IPUs. It takes the arguments of `IPUTrainingOperator`, without `command`."""
     if "command" in kwargs:
         raise TypeError("@task.ipu takes no command: it runs the function")
-    with spec_errors(kwargs.get("task_id", "@task.ipu")):
-        kwargs |= pool_arguments(compat.with_default_args(kwargs))
-    return task_decorator_factory(
-        python_callable, multiple_outputs=multiple_outputs, decorated_operator_class=_IPUDecoratedOperator, **kwargs
-    )
+    given: dict[str, Any] = {} if multiple_outputs is None else {"multiple_outputs": multiple_outputs}
+
+    def decorate(target: Callable[..., Any]) -> Any:
+        return _IPUTask(function=target, operator_class=_IPUDecoratedOperator, kwargs=dict(kwargs), **given)
+
+    return decorate(python_callable) if python_callable else decorate

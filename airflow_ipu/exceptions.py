@@ -43,6 +43,10 @@ class IPUTimeoutError(IPUError):
     """One of `timeouts`, or `execution_timeout`, passed."""
 
 
+class IPUInterruptedError(IPUError):
+    """The worker got SIGTERM: a user's cancel, or a drain."""
+
+
 class IPUCapacityError(IPUError, AirflowFailException):
     """More IPUs were asked for than the cluster has."""
 

@@ -30,7 +30,7 @@ OPTIONS = {
         "string",
         "",
         "The address of a TensorBoard that reads the storage claim, for a link on tasks with storage. "
-        "{run} stands for the task's folder within the claim.",
+        "{run} stands for the task's folder under runs/ in the claim.",
         "https://tensorboard.example.com/?runFilter={run}",
     ),
 }

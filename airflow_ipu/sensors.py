@@ -12,8 +12,8 @@ from airflow_ipu import compat, settings
 from airflow_ipu.core.options import FailureRule, RunOptions, Timeouts
 from airflow_ipu.core.validation import Count, Options, plain_data
 from airflow_ipu.core.workload import check_ipus
-from airflow_ipu.exceptions import IPUError
-from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
+from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUInterruptedError
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
@@ -52,7 +52,9 @@ class _Sensor(IPUBaseOperator, BaseSensorOperator):
             return self._report(context, self._ended(context, next_step, found=found), found)
         except (IPUError, compat.AirflowSensorTimeout) as error:
             not_yet = poking and isinstance(error, compat.AirflowSensorTimeout)
-            if (self.soft_fail or self.never_fail) and not not_yet and not isinstance(error, Interrupted):
+            # A cluster that cannot be asked has not answered no.
+            skips = self.never_fail or (self.soft_fail and not isinstance(error, IPUClusterError))
+            if skips and not not_yet and not isinstance(error, IPUInterruptedError):
                 raise compat.AirflowSkipException(str(error)) from None
             raise
 
@@ -87,15 +89,22 @@ class IPUPartitionSensor(_JobSensor):
             return outcome
         given = await self._job_ref(self.job)
         if isinstance(self.job, dict) and self.job.get("ipu_seconds"):
-            found.update(whereabouts(given))
+            found.update(given.whereabouts())
             return Outcome(goal="partition")
         job, _ = await locate(await self._clusters.get(given.conn_id), given)
-        found.update(whereabouts(job))
+        found.update(job.whereabouts())
         return Watch(job=job, goal="partition", since=time.time(), deadline=deadline, timeouts=Timeouts.none())
+
+
+def _is_receipt(job: Any) -> bool:
+    """Whether `job` comes from a task, or an asset watcher, that saw it finish well. A service never does."""
+    return isinstance(job, dict) and bool(job.get("ipu_seconds") and job.get("succeeded", True) and "url" not in job)
 
 
 class IPUJobSensor(_JobSensor):
     """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`."""
+
+    template_fields: Sequence[str] = ("timeouts", *_JobSensor.template_fields)
 
     def __init__(
         self,
@@ -109,7 +118,7 @@ class IPUJobSensor(_JobSensor):
         self.timeouts = plain_data(timeouts)
         self.get_logs = get_logs
         self.failure_rules = plain_data(failure_rules)
-        self._validated(RunOptions)
+        self._validated(RunOptions, parsing=True)
 
     async def _step(
         self, context: Any, outcome: Outcome | None, found: dict[str, Any], deadline: float
@@ -123,7 +132,7 @@ class IPUJobSensor(_JobSensor):
         cluster = await self._clusters.get(job.conn_id)
         if outcome is None:
             job, view = await existing.locate(cluster, job)
-            found.update(whereabouts(job))
+            found.update(job.whereabouts())
             saved = Ledger.model_validate_json(text) if (text := memory.load()) else None
             # After a clear, a bare name means the next job of that name.
             same_job = (
@@ -131,8 +140,8 @@ class IPUJobSensor(_JobSensor):
             )
             if saved and saved.outcome and same_job and (view is None or view.deleting_since):
                 outcome = saved.outcome  # An earlier try deleted the job, and died before it could report.
-            elif view is None and isinstance(self.job, dict) and self.job.get("ipu_seconds"):
-                return Outcome(goal="finished", uid=job.uid)  # Its own task has seen it through.
+            elif view is None and _is_receipt(self.job):
+                return Outcome(goal="finished", uid=job.uid)
             else:
                 options = self._validated(RunOptions)
                 # In reschedule mode every look starts afresh, and would show the log again.

@@ -9,6 +9,9 @@ from airflow_ipu import compat
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.records import Outcome
 
+# Nothing has run before these steps, so they are no restarts.
+STEP_COUNTERS = {"queue": "ipu.requeues", "fallback": "ipu.fallbacks"}
+
 
 def record_job(owner: Owner, outcome: Outcome, next_step: str) -> None:
     """Once for each job that has ended."""
@@ -22,7 +25,7 @@ def record_job(owner: Owner, outcome: Outcome, next_step: str) -> None:
     if outcome.restarts:
         stats.incr("ipu.restarts.operator", count=outcome.restarts, tags=tags)
     if next_step != "conclude":
-        stats.incr(f"ipu.restarts.{next_step}", tags=tags)
+        stats.incr(STEP_COUNTERS.get(next_step, f"ipu.restarts.{next_step}"), tags=tags)
 
 
 def record_reaped(count: int) -> None:

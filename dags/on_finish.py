@@ -1,4 +1,4 @@
-"""Runs whenever an IPUJob labelled example=greet finishes, whoever submitted it."""
+"""Runs whenever an IPUJob labelled example=greet succeeds, whoever submitted it."""
 
 from airflow.sdk import DAG, Asset, AssetWatcher, task
 

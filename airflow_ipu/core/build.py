@@ -8,7 +8,7 @@ from typing import Any
 from airflow_ipu.core import poplar
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import Fallback, Mount
-from airflow_ipu.core.schema import API_VERSION, POD
+from airflow_ipu.core.schema import API_VERSION, PLAIN_POD, POD, Fields
 from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.core.workload import Workload
 
@@ -68,7 +68,7 @@ def ipu_job(workload: Workload, owner: Owner) -> Json:
         command = None
     if workload.interactive_ttl:
         spec["interactive"] = {"ttl": workload.interactive_ttl}
-    spec["workers"] = {"template": _customised(_pod(workload, owner, command, env, on_ipus=True), workload)}
+    spec["workers"] = {"template": _customised(_pod(workload, owner, command, env, on_ipus=True), workload, POD)}
     return {"apiVersion": API_VERSION, "kind": "IPUJob", "metadata": {}, "spec": spec}
 
 
@@ -78,13 +78,13 @@ def accelerator_pod(workload: Workload, choice: Fallback, owner: Owner) -> Json:
     pod = _pod(workload, owner, workload.command, env, on_ipus=choice.accelerator.endswith("/ipu"))
     resources = pod["spec"]["containers"][0].setdefault("resources", {})
     for bound in ("requests", "limits"):
-        resources.setdefault(bound, {})[choice.accelerator] = str(choice.count)
+        resources.setdefault(bound, {})[choice.accelerator] = str(choice.devices)
     for prefix, taint in TAINTS.items():
         if choice.accelerator.startswith(prefix):
             pod["spec"].setdefault("tolerations", []).append(
                 {"key": taint, "operator": "Exists", "effect": "NoSchedule"}
             )
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {}} | _customised(pod, workload)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {}} | _customised(pod, workload, PLAIN_POD)
 
 
 def _pod(workload: Workload, owner: Owner, command: list[str] | None, env: dict[str, str], on_ipus: bool) -> Json:
@@ -149,11 +149,11 @@ def _present(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value}
 
 
-def _customised(pod: Json, workload: Workload) -> Json:
+def _customised(pod: Json, workload: Workload, shape: Fields) -> Json:
     template = {key: value for key, value in workload.pod_template.items() if key not in ("apiVersion", "kind")}
     if template and not template.keys() & {"metadata", "spec"}:
         template = {"spec": template}
-    pod = _merged(pod, POD.read(template, "pod_template"))
+    pod = _merged(pod, shape.read(template, "pod_template"))
     if pod["spec"].get("restartPolicy") == "Always" and not workload.port:
         raise InvalidSpec("pod_template.spec.restartPolicy: Always would never let this step finish; use Never")
     for container in pod["spec"]["containers"]:

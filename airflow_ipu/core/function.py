@@ -19,6 +19,10 @@ ARGUMENTS_VARIABLE = "IPU_TASK_ARGUMENTS"
 
 def source_of(function: Callable[..., Any]) -> str:
     """The function's lines and place, so that a traceback in the cluster points at the user's own file."""
+    if hasattr(function, "__wrapped__"):
+        raise InvalidSpec(
+            f"{function.__name__} has another decorator, but only its own lines are sent; apply that inside it"
+        )
     try:
         lines, first = inspect.getsourcelines(function)
     except (OSError, TypeError):
@@ -35,22 +39,30 @@ def source_of(function: Callable[..., Any]) -> str:
 def _refuse_outside_names(function: Callable[..., Any]) -> None:
     def used(code: Any) -> set[str]:
         nested = (used(constant) for constant in code.co_consts if inspect.iscode(constant))
-        return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*nested)
+        steps = [(step.opname, step.argval) for step in dis.get_instructions(code)]
+        # A class's body loads by name, both its own attributes and globals.
+        loaded = {name for op, name in steps if op in ("LOAD_GLOBAL", "LOAD_NAME")}
+        return (loaded - {name for op, name in steps if op == "STORE_NAME"} - {"__annotations__"}).union(*nested)
 
-    plain = inspect.unwrap(function)
-    names = {name for name in used(plain.__code__) if name in plain.__globals__} | set(plain.__code__.co_freevars)
-    if outside := sorted(names - {plain.__name__, "__name__"}):
+    names = used(function.__code__) & function.__globals__.keys() | set(function.__code__.co_freevars)
+    if outside := sorted(names - {function.__name__, "__name__"}):
         raise InvalidSpec(
-            f"{plain.__name__} uses {', '.join(outside)} from outside itself, but only its own lines are sent; "
+            f"{function.__name__} uses {', '.join(outside)} from outside itself, but only its own lines are sent; "
             "import or define that inside the function, or pass it as an argument"
         )
 
 
 def arguments_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     def as_json(value: Any) -> Any:
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Mapping):
+            if odd := [type(key).__name__ for key in value if not isinstance(key, str)]:
+                raise InvalidSpec(f"an argument of {function.__name__} has {odd[0]} keys, which JSON would make text")
+            return {key: as_json(item) for key, item in value.items()}
         # The results of a mapped task arrive as a lazy sequence.
         if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
-            return list(value)
+            return [as_json(item) for item in value]
         raise InvalidSpec(f"an argument of {function.__name__} is a {type(value).__name__}, which is not JSON")
 
     # Defaults may name things in the DAG file, so they are worked out here.
@@ -59,11 +71,11 @@ def arguments_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
     except TypeError as error:
         raise InvalidSpec(f"{error}; Airflow's context does not reach the cluster, so pass a template for it") from None
     bound.apply_defaults()
-    return _within_limit("arguments", {"args": bound.args, "kwargs": bound.kwargs}, as_json)
+    return _within_limit("arguments", as_json({"args": bound.args, "kwargs": bound.kwargs}))
 
 
-def _within_limit(what: str, payload: dict[str, Any], default: Callable[[Any], Any] | None = None) -> str:
-    text = json.dumps(payload, ensure_ascii=False, default=default)
+def _within_limit(what: str, payload: dict[str, Any]) -> str:
+    text = json.dumps(payload, ensure_ascii=False)
     if (size := len(text.encode(errors="replace"))) > MAX_PAYLOAD_BYTES:
         raise InvalidSpec(
             f"the function's {what} take {size:,} bytes, past the limit of {MAX_PAYLOAD_BYTES:,}; use storage"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from airflow_ipu.core.masking import masked, masked_result
-from airflow_ipu.core.records import FORMAT, Failure, Format, Moment, Record
+from airflow_ipu.core.records import Failure, Moment, Record, Stored
 from airflow_ipu.core.snapshot import ContainerView, JobView, PodView
 
 # A pod on a lost node never confirms that it has stopped.
@@ -27,6 +29,8 @@ class PodRun(Record):
     # Whether its exit decides the job's. A launcher's workers only sleep.
     decides: bool
     container: str = ""
+    # The container that has yet to finish, now that the first has.
+    awaits: str = ""
     labelled: bool = False
     started_at: float | None = None
     stuck_at: float | None = None
@@ -68,8 +72,7 @@ class PodRun(Record):
         return (self.stop_asked_at if self.cut_short else None) or self.ended_at or 0
 
 
-class History(Record):
-    format: Format = FORMAT
+class History(Stored):
     uid: str | None = None
     pods: dict[str, PodRun] = {}
     completed_at: float | None = None
@@ -100,7 +103,7 @@ class History(Record):
             return run  # What is done to a pod after its end does not change how it ended.
         if run.vanished:
             run.ended_at, run.gone, run.cause = None, False, None
-        main = pod.troubled_init or _main(pod, job)
+        main, run.awaits = (pod.troubled_init, "") if pod.troubled_init else _main(pod, job)
         run.container, run.labelled, run.restarts_in_place = main.name, pod.labelled, main.restarts
         run.started_at = run.started_at if pod.troubled_init else main.started_at or run.started_at
         run.ready = pod.ready and main.running and pod.stop_due_at is None
@@ -159,6 +162,12 @@ def _is_launcher(pod: PodView, job: JobView) -> bool:
     return "launcher" in suffix or (runs_it and "worker" not in suffix)
 
 
-def _main(pod: PodView, job: JobView) -> ContainerView:
-    """The job's own container, wherever a webhook has put its sidecars."""
-    return max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.main))
+def _main(pod: PodView, job: JobView) -> tuple[ContainerView, str]:
+    """The job's own container, wherever a webhook has put its sidecars, and any other that it is waiting for."""
+    main = max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.containers[0]))
+    others = [each for each in pod.containers if each.name in job.containers[1:]]
+    if main.exit_code != 0 or not others:
+        return main, ""
+    if behind := next((each for each in others if each.exit_code != 0), None):
+        return replace(behind, name=main.name), behind.name
+    return replace(main, finished_at=max(each.finished_at or 0 for each in (main, *others))), ""

@@ -13,7 +13,7 @@ from typing import Any
 from airflow_ipu.core import schema
 from airflow_ipu.core.build import RESULT_FILE, Json, env_list, task_env
 from airflow_ipu.core.documents import MAX_BYTES, TOO_LARGE, read_document
-from airflow_ipu.core.naming import PREFIX, Owner, main_container
+from airflow_ipu.core.naming import PREFIX, Owner, working_containers
 from airflow_ipu.core.options import RestartPolicy
 from airflow_ipu.core.schema import Misfit
 from airflow_ipu.core.validation import InvalidSpec, validated
@@ -130,7 +130,7 @@ def restart_policy_of(job: Json) -> RestartPolicy:
 def add_task_env(job: Json, owner: Owner) -> None:
     """Gives the main container the variables that built jobs have. Those that the manifest sets stay."""
     template = job["spec"]["workers"]["template"]
-    for holder in filter(None, (main_container(template), job["spec"].get("launcher"))):
+    for holder in filter(None, (working_containers(template)[0], job["spec"].get("launcher"))):
         env = task_env(owner) | {"IPU_RESULT_FILE": holder.get("terminationMessagePath", RESULT_FILE)}
         # A saved job's ids are those of the task that first ran it.
         own = [variable for variable in holder.get("env", ()) if variable["name"] not in task_env(owner)]

@@ -20,7 +20,7 @@ MASK = "***"
 # Masking anything shorter would shred the log and hide nothing.
 SHORTEST_SECRET = 4
 # Airflow's own test of names would also take MAX_TOKENS and TOKENIZER for secrets.
-SECRET_NAME = re.compile(r"(^|_)(password|passwd|passphrase|secret|token|(api|access|private|secret)_?key)$", re.I)
+SECRET_NAME = re.compile(r"(password|passwd|passphrase|(^|_)(secret|token|(api|access|private|secret)_?key))$", re.I)
 SHORTEST_BY_NAME = 8
 
 Path = list[str | int]
@@ -35,6 +35,10 @@ def _texts(node: Any, path: Path) -> Iterator[tuple[Path, str, str]]:
             yield [*path, key], child, str(node.get("name")) if key == "value" else ""
         else:
             yield from _texts(child, [*path, key])
+
+
+def is_named_secret(name: str, value: str) -> bool:
+    return len(value) >= SHORTEST_BY_NAME and SECRET_NAME.search(name) is not None
 
 
 def _hidden_parts(text: str, redact: Redact) -> Iterator[str]:
@@ -60,11 +64,7 @@ def secret_places(spec: Mapping[str, Any], redact: Redact) -> str:
 
 def secrets_of(body: Mapping[str, Any]) -> tuple[str, ...]:
     """Each secret, in every spelling that the job might print."""
-    found = {
-        stored
-        for _, stored, name in _texts(body.get("spec"), [])
-        if name and SECRET_NAME.search(name) and len(stored) >= SHORTEST_BY_NAME
-    }
+    found = {stored for _, stored, name in _texts(body.get("spec"), []) if is_named_secret(name, stored)}
     # Someone may have edited the job; what was found before then still counts.
     with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
         for path, start, end in json.loads(body["metadata"]["annotations"][SECRETS_ANNOTATION]):

@@ -81,11 +81,11 @@ class Owner(BaseModel):
         return f"{slug(self.dag_id, 60)}/{slug(self.run_id, 60)}/{slug(self.task_id, 60)}{index}-{self.task_key[:10]}"
 
 
-def main_container(pod: Mapping[str, Any]) -> dict[str, Any]:
-    """The container that does the work: kubectl's default one, or `main`, or else the first."""
+def working_containers(pod: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that must finish: kubectl's default one or `main`, which makes sidecars of the rest, or else all."""
     containers = pod.get("spec", {}).get("containers") or [{}]
     named = pod.get("metadata", {}).get("annotations", {}).get("kubectl.kubernetes.io/default-container", "main")
-    return next((container for container in containers if container.get("name") == named), containers[0])
+    return [container for container in containers if container.get("name") == named] or containers
 
 
 def installation_label(installation: str) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     field_validator,
     model_validator,
@@ -16,7 +17,6 @@ from airflow_ipu.core.validation import (
     Bytes,
     Cores,
     Count,
-    ExitCodes,
     KubeObject,
     Names,
     ObjectName,
@@ -31,30 +31,40 @@ Keep = Literal["never", "on_failure", "always"]
 Action = Literal["restart", "retry", "fail"]
 
 
+def _ranges(text: str) -> list[range]:
+    return [range(int(part.split("-")[0]), int(part.split("-")[-1]) + 1) for part in text.split(",")]
+
+
+def is_listed(exit_code: int | None, exit_codes: str) -> bool:
+    return exit_code is not None and any(exit_code in codes for codes in _ranges(exit_codes))
+
+
+def _as_ranges(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | set | range) else str(value)
+    text = re.sub(r"\s*([,-])\s*", r"\1", text.strip())
+    if not re.fullmatch(r"[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*", text):
+        raise ValueError('must be numbers and ranges, such as [1, 137] or "1,128-255"')
+    if not all(_ranges(text)):
+        raise ValueError("a range must run upwards, such as 128-255")
+    return text
+
+
+ExitCodes = Annotated[str | None, BeforeValidator(_as_ranges)]
+
+
 class RestartPolicy(Options):
     """The IPUJob's `spec.restartPolicy`. With `ExitCode`, the listed codes restart."""
 
     type: Literal["Always", "OnFailure", "Never", "ExitCode"] = "OnFailure"
     back_off_limit: Budget = 3
-    exit_codes: str | None = None
+    exit_codes: ExitCodes = None
 
     @field_validator("type", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return spelt_as(value, RESTART_TYPES)
-
-    @field_validator("exit_codes", mode="before")
-    @classmethod
-    def _as_ranges(cls, value: Any) -> str | None:
-        if value is None:
-            return None
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple | set | range) else str(value)
-        text = re.sub(r"\s*([,-])\s*", r"\1", text.strip())
-        if not re.fullmatch(r"[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*", text):
-            raise ValueError('must be numbers and ranges, such as [1, 137] or "1,128-255"')
-        if any(not codes for codes in _ranges(text)):
-            raise ValueError("a range must run upwards, such as 128-255")
-        return text
 
     @model_validator(mode="after")
     def _codes_go_with_their_type(self) -> Self:
@@ -68,16 +78,12 @@ class RestartPolicy(Options):
 
     def covers(self, exit_code: int | None) -> bool:
         if self.type == "ExitCode":
-            return exit_code is not None and any(exit_code in codes for codes in _ranges(self.exit_codes or "0"))
+            return is_listed(exit_code, self.exit_codes or "0")
         return self.type != "Never"
 
     def as_spec(self) -> dict[str, Any]:
         codes = {"exitCodes": self.exit_codes} if self.exit_codes else {}
         return {"type": self.type, "backOffLimit": self.back_off_limit, **codes}
-
-
-def _ranges(text: str) -> list[range]:
-    return [range(int(part.split("-")[0]), int(part.split("-")[-1]) + 1) for part in text.split(",")]
 
 
 class Timeouts(Options):
@@ -102,7 +108,7 @@ class FailureRule(Options):
     """Matches a failed pod on every condition given, and says what happens next."""
 
     action: Action
-    exit_codes: ExitCodes = []
+    exit_codes: ExitCodes = None
     reasons: Names = []
     log_pattern: str | None = None
     advice: str = ""
@@ -189,7 +195,7 @@ class Fallback(Options):
     kubernetes_conn_id: str | None = None
     namespace: str | None = None
     accelerator: str | None = None
-    count: Count = 1
+    devices: Count = 1
     ipus: Count | None = None
     workers: Count | None = None
     poprun: PopRun | None = None
@@ -210,11 +216,11 @@ class Fallback(Options):
     @model_validator(mode="after")
     def _one_kind_of_device(self) -> Self:
         if self.accelerator and (self.ipus or self.workers or self.poprun):
-            raise ValueError("an accelerator runs as one plain pod: give count, not ipus, workers or poprun")
+            raise ValueError("an accelerator runs as one plain pod: give devices, not ipus, workers or poprun")
         if self.accelerator and not self.image:
             raise ValueError("an accelerator needs its own image")
-        if not self.accelerator and self.count != 1:
-            raise ValueError("count goes with accelerator; for IPUs, give ipus")
+        if not self.accelerator and self.devices != 1:
+            raise ValueError("devices goes with accelerator; for IPUs, give ipus")
         return self
 
 

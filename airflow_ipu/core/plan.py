@@ -17,7 +17,7 @@ from airflow_ipu.core.naming import (
     stamped,
 )
 from airflow_ipu.core.options import RestartPolicy, RunOptions
-from airflow_ipu.core.records import Ledger
+from airflow_ipu.core.records import JobRef, Ledger, Serving, Submitted
 from airflow_ipu.core.validation import InvalidSpec
 from airflow_ipu.core.workload import Workload, check_ipus
 
@@ -32,6 +32,7 @@ class Choice:
     accelerator: str = "ipu"
     devices: int = 1
     folders: dict[str, str] = field(default_factory=dict)
+    claim: str | None = None
 
     @property
     def instances(self) -> int:
@@ -43,13 +44,6 @@ class Choice:
 
 
 @dataclass
-class Serving:
-    port: int
-    name: str | None
-    max_lifetime: float | None
-
-
-@dataclass
 class Plan:
     choices: list[Choice]
     options: RunOptions
@@ -57,12 +51,18 @@ class Plan:
     readable_name: str | None = None
     serving: Serving | None = None
     result_in_log: bool = False
+    # Why nothing can be submitted.
+    problem: str | None = None
+
+    def summary(self, choice: Choice) -> Submitted:
+        kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
+        return Submitted(**kept, serving=self.serving, result_in_log=self.result_in_log)
 
     def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
         """The object to create, exactly."""
         notes = {KEEP_ANNOTATION: self.options.keep, RESTARTS_ANNOTATION: str(ledger.restarts)}
         body, restarts_left = stamped(choice.body, name, ledger.owner, notes), ledger.remaining(self.policy)
-        if "restartPolicy" in body["spec"] and body["kind"] == "IPUJob" and restarts_left < self.policy.limit:
+        if body["kind"] == "IPUJob" and self.policy.type != "Never" and restarts_left < max(self.policy.limit, 1):
             # What a limit of 0 means to the operator is unknown; Never is plain.
             fewer = body["spec"]["restartPolicy"] | {"backOffLimit": restarts_left}
             body["spec"]["restartPolicy"] = fewer if restarts_left or self.serving else {"type": "Never"}
@@ -77,6 +77,13 @@ def _finite(policy: RestartPolicy) -> RestartPolicy:
     if policy.type == "Always":
         raise InvalidSpec("restart_policy.type: Always would never let this step finish; use OnFailure")
     return policy
+
+
+def plan_to_conclude(job: JobRef, submitted: Submitted, options: RunOptions, problem: str) -> Plan:
+    """For a task whose arguments went bad while its job ran: that job is seen through, and no other can follow it."""
+    choice = Choice({"kind": job.kind, "spec": {}}, job.conn_id, job.namespace)
+    never = RestartPolicy(type="Never")
+    return Plan([choice], options, never, None, submitted.serving, submitted.result_in_log, problem)
 
 
 def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None) -> Plan:
@@ -108,8 +115,12 @@ def plan_workload(
         body["spec"]["restartPolicy"] = policy.as_spec()
         return Choice(body, conn_id, namespace, devices=variant.ipus)
 
+    def note_storage(choice: Choice, variant: Workload) -> None:
+        choice.folders = build.environment(variant, owner)[1]
+        choice.claim = variant.storage.claim if variant.storage else None
+
     choices = [on_ipus(workload, conn_id, namespace)]
-    choices[0].folders = build.environment(workload, owner)[1]
+    note_storage(choices[0], workload)
     for index, fallback in enumerate(workload.fallback):
         choices[-1].patience = fallback.after
         # Another connection has its own default namespace.
@@ -121,12 +132,14 @@ def plan_workload(
             variant = workload.instead(fallback)
             if fallback.accelerator:
                 pod = build.accelerator_pod(variant, fallback, owner)
-                choices.append(Choice(pod, *place, accelerator=fallback.accelerator, devices=fallback.count))
+                choices.append(Choice(pod, *place, accelerator=fallback.accelerator, devices=fallback.devices))
             else:
                 choices.append(on_ipus(variant, *place))
         except InvalidSpec as error:
             raise InvalidSpec(f"fallback.{index}.{error}") from None
-        choices[-1].folders = build.environment(variant, owner)[1]
-    serving = Serving(workload.port, workload.name, workload.max_lifetime) if workload.port else None
+        note_storage(choices[-1], variant)
+    serving = (
+        Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime) if workload.port else None
+    )
     in_log = any("launcher" in choice.body["spec"] for choice in choices)
     return Plan(choices, options, policy, workload.name, serving, in_log)

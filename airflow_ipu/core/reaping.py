@@ -40,13 +40,12 @@ def is_orphan(job: JobView, owner: Owner, task: TaskFacts | None, now: float) ->
         return True, f"its task is {task.state}"
     if task.run_state not in ENDED:
         return False, "it was submitted with wait=False, and its DAG run goes on"
-    over = job.completed or job.completed_at is not None
-    if over and (
+    if job.sounds_over and (
         job.mark(KEEP_ANNOTATION) == "always" or (job.mark(KEEP_ANNOTATION) == "on_failure" and not job.completed)
     ):
         return False, "its task asked to keep it"
     if task.run_state == "failed":
         return True, "it was submitted with wait=False, and its DAG run failed"
-    if over and now >= (job.completed_at or job.created_at) + DETACHED_GRACE:
+    if job.sounds_over and now >= (job.completed_at or job.status_written_at or job.created_at) + DETACHED_GRACE:
         return True, "it was submitted with wait=False, has ended, and no sensor came for it"
     return False, "it was submitted with wait=False, and a sensor may still follow it"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -11,8 +11,6 @@ from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import Action, FailureRule, Keep, RestartPolicy, Timeouts
 
 FORMAT = 1
-# What a later release stored is refused, and not misread.
-Format = Annotated[int, Field(le=FORMAT)]
 
 Kind = Literal["IPUJob", "Pod"]
 Goal = Literal["finished", "ready", "scaled", "partition", "gone", "capacity", "pause"]
@@ -37,6 +35,16 @@ class Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class Stored(Record):
+    # What a later release stored is refused, and not misread.
+    format: int = Field(default=FORMAT, le=FORMAT)
+
+    def brief_json(self, include: set[str] | None = None) -> str:
+        """Without the fields that have their default, but never without the format."""
+        fields = self.model_dump(mode="json", include=include, exclude_defaults=True)
+        return json.dumps({"format": self.format} | fields, separators=(",", ":"))
+
+
 class JobRef(Record):
     conn_id: str
     namespace: str
@@ -46,6 +54,10 @@ class JobRef(Record):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}"
+
+    def whereabouts(self) -> dict[str, Any]:
+        """As users get it, and pass it on as `job`."""
+        return self.model_dump(exclude={"conn_id"}) | {"kubernetes_conn_id": self.conn_id}
 
 
 class Moment(Record):
@@ -68,10 +80,9 @@ class Failure(Record):
     at_rest: bool = False
 
 
-class Outcome(Record):
+class Outcome(Stored):
     """How a wait ended."""
 
-    format: Format = FORMAT
     goal: Goal
     uid: str | None = None
     failure: Failure | None = None
@@ -91,10 +102,9 @@ class Outcome(Record):
         return [None if text is None else json.loads(text) for text in self.results]
 
 
-class Watch(Record):
+class Watch(Stored):
     """A wait, complete enough to start again from. It holds no credentials and nothing from the job's spec."""
 
-    format: Format = FORMAT
     job: JobRef
     goal: Goal
     since: float
@@ -115,10 +125,26 @@ class Watch(Record):
     interval: float = 0
 
 
-class Ledger(Record):
+class Serving(Record):
+    port: int
+    name: str | None
+    max_lifetime: float | None
+
+
+class Submitted(Record):
+    """What a job was when it was submitted. The DAG may change while it runs."""
+
+    accelerator: str
+    devices: int
+    folders: dict[str, str]
+    claim: str | None
+    serving: Serving | None
+    result_in_log: bool
+
+
+class Ledger(Stored):
     """A task instance's memory of its job, saved before each step that changes the cluster."""
 
-    format: Format = FORMAT
     owner: Owner
     deadline: float | None = None
     waiting_since: float
@@ -126,6 +152,7 @@ class Ledger(Record):
     choice: int = 0
     submissions: int = 0
     job: JobRef | None = None
+    submitted: Submitted | None = None
     # Jobs that must be gone before another starts, or the task ends.
     retiring: list[JobRef] = []
     policy_restarts: int = 0

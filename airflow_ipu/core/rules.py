@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_ipu.core.history import PodRun
-from airflow_ipu.core.options import FailureRule
+from airflow_ipu.core.options import FailureRule, is_listed
 from airflow_ipu.core.records import Failure
 
 LINES_SHOWN = 20
@@ -97,7 +97,7 @@ def diagnose(
 
 def _matches(rule: FailureRule, exit_code: int | None, reasons: set[str], text: str) -> bool:
     return (
-        (not rule.exit_codes or exit_code in rule.exit_codes)
+        (not rule.exit_codes or is_listed(exit_code, rule.exit_codes))
         and (not rule.reasons or not reasons.isdisjoint(rule.reasons))
         and (rule.log_pattern is None or re.search(rule.log_pattern, text, re.M) is not None)
     )

@@ -94,6 +94,9 @@ class Fields:
         self.shapes: dict[str, Shape] = dict.fromkeys(others.split(), ANYTHING) | shapes
         self.required, self.ignored = required.split(), ignored.split()
 
+    def widened(self, others: str = "", **shapes: Shape) -> Fields:
+        return Fields(others, required=" ".join(self.required), ignored=" ".join(self.ignored), **self.shapes | shapes)
+
     def read(self, value: Any, place: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise Misfit(
@@ -144,6 +147,15 @@ POD_SPEC = Fields(
 POD = Fields(
     metadata=Fields("finalizers name namespace", ignored="creationTimestamp", labels=TEXT_MAP, annotations=TEXT_MAP),
     spec=POD_SPEC,
+)
+# The IPUJob's CRD describes the pods of an older Kubernetes.
+NEWER_CONTAINERS = ListOf(CONTAINER.widened("resizePolicy restartPolicy restartPolicyRules"))
+PLAIN_POD = POD.widened(
+    spec=POD_SPEC.widened(
+        "hostUsers hostnameOverride os resourceClaims resources schedulingGates",
+        containers=NEWER_CONTAINERS,
+        initContainers=NEWER_CONTAINERS,
+    )
 )
 JOB_SPEC = Fields(
     required="jobInstances ipusPerJobInstance workers",

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from airflow_ipu.core.masking import masked, secrets_of
-from airflow_ipu.core.naming import JOB_LABEL, OWNER_ANNOTATION, PREFIX, main_container
+from airflow_ipu.core.naming import JOB_LABEL, OWNER_ANNOTATION, PREFIX, working_containers
 from airflow_ipu.core.options import RestartPolicy
 
 Raw = Mapping[str, Any]
@@ -36,7 +36,8 @@ class JobView:
     instances: int = 1
     workers: int = 1
     launcher_command: int | None = None
-    main: str = "main"
+    # The containers that must finish. The first gives the log and the result.
+    containers: tuple[str, ...] = ("main",)
     restart_spec: Raw | None = None
     cleans_pods: bool = False
     answered: bool = False
@@ -137,7 +138,7 @@ def read_job(raw: Raw) -> JobView:
         instances=spec.get("jobInstances", 1),
         workers=max(_whole(spec.get("workersPerJobInstance")), workers.get("replicas", 1)),
         launcher_command=hash(tuple(launcher["command"])) if launcher else None,
-        main=main_container(workers.get("template", {})).get("name", ""),
+        containers=tuple(each.get("name", "") for each in working_containers(workers.get("template", {}))),
         restart_spec=spec.get("restartPolicy"),
         cleans_pods=spec.get("cleanPodPolicy", "None") != "None",
         answered=bool(status),
@@ -220,7 +221,7 @@ def _pod_as_job(raw: Raw, message: str) -> JobView:
         **_identity(raw),
         is_pod=True,
         devices=devices,
-        main=main_container(raw)["name"],
+        containers=tuple(each["name"] for each in working_containers(raw)),
         answered=True,
         message=message,
         has_partition=bool(raw["spec"].get("nodeName")),
@@ -230,9 +231,10 @@ def _pod_as_job(raw: Raw, message: str) -> JobView:
 def pods_from_events(events: Iterable[Raw], job: JobView) -> list[PodView]:
     """What the kubelet's events still tell of pods that are gone: that they started, and whether they were stopped."""
     times: dict[tuple[str, str], dict[str, float]] = {}
+    working = "|".join(map(re.escape, job.containers))
     for event in events:
         pod, at = event["involvedObject"], seconds(event.get("lastTimestamp") or event.get("eventTime")) or 0
-        of_main = re.fullmatch(rf"spec\.containers\{{({re.escape(job.main)}|.*launcher)\}}", pod.get("fieldPath", ""))
+        of_main = re.fullmatch(rf"spec\.containers\{{({working}|.*launcher)\}}", pod.get("fieldPath", ""))
         if (
             of_main
             and at >= job.created_at
@@ -245,7 +247,7 @@ def pods_from_events(events: Iterable[Raw], job: JobView) -> list[PodView]:
             uid,
             job.uid,
             at["Started"],
-            (ContainerView(job.main, started_at=at["Started"]),),
+            (ContainerView(job.containers[0], started_at=at["Started"]),),
             stop_asked_at=at.get("Killing"),
         )
         for (name, uid), at in times.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar
 
@@ -37,9 +37,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return json.dumps(value, default=str)
-    return value if value is None or isinstance(value, str | bytes) else str(value)
+    if value is None or isinstance(value, str | bytes):
+        return value
+    return json.dumps(value, default=_as_json) if isinstance(value, dict | Sequence) else str(value)
+
+
+def _as_json(value: Any) -> Any:
+    # The results of a mapped task arrive as a lazy sequence.
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)
 
 
 def _as_seconds(value: Any) -> Any:
@@ -87,7 +92,6 @@ Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(ge=0, allow_inf_n
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 Budget = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
-ExitCodes = Annotated[list[int], BeforeValidator(_as_list)]
 KubeObject = Annotated[dict[str, Any], BeforeValidator(plain_data)]
 ObjectName = Annotated[str, _shaped(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", "lower-case letters, digits, - and .")]
 Cores = Annotated[Text, _shaped(r"[0-9]*\.?[0-9]+m?", 'a number of cores, such as 8 or "500m"')]

@@ -16,7 +16,7 @@ from airflow.sdk import BaseOperator
 
 from airflow_ipu import compat, settings
 from airflow_ipu.core.validation import InvalidSpec, M, validated
-from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUSpecError
+from airflow_ipu.exceptions import IPUClusterError, IPUInterruptedError, IPUSpecError
 from airflow_ipu.operators import templating
 
 if TYPE_CHECKING:
@@ -28,10 +28,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # A deferral costs a few seconds itself, so a wait that is often short gets this long on the worker first.
 BRIEF_WAIT = 3
-
-
-class Interrupted(IPUError):
-    """The worker got SIGTERM: a user's cancel, or a drain."""
 
 
 @contextlib.contextmanager
@@ -95,10 +91,11 @@ class IPUBaseOperator(BaseOperator):
     def _validated(self, model: type[M], parsing: bool = False) -> M:
         """This operator's attributes of the model's names; while `parsing`, only those that are known already."""
         given = {name: value for name in model.model_fields if (value := getattr(self, name, None)) is not None}
+        for name in self.template_fields if parsing else ():
+            if not templating.is_known(given.get(name)):
+                del given[name]
         with spec_errors(self.task_id):
-            return validated(
-                model, {name: value for name, value in given.items() if not parsing or templating.is_known(value)}
-            )
+            return validated(model, given)
 
     def _deadline(self) -> float | None:
         return time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
@@ -176,7 +173,7 @@ class IPUBaseOperator(BaseOperator):
             self._interrupt, self._killed = None, False
             loop.close()
         if task.cancelled():
-            raise Interrupted("The worker was told to stop.")
+            raise IPUInterruptedError("The worker was told to stop.")
         return task.result()
 
     async def _wait(self, watch: Watch, context: Any) -> Outcome | None:
@@ -206,9 +203,7 @@ class IPUBaseOperator(BaseOperator):
                 shown = len(history.story)
                 # It only feeds the UI, so an outage of Airflow's API must not end the wait.
                 with contextlib.suppress(Exception):
-                    compat.set_xcom(
-                        context["ti"], HISTORY_XCOM, history.model_dump_json(include={"uid", "story", "restarts"})
-                    )
+                    compat.set_xcom(context["ti"], HISTORY_XCOM, history.brief_json({"uid", "story", "restarts"}))
 
         audience.progressed = show_story
         return await follow(cluster, watch, audience, history)
@@ -256,13 +251,3 @@ def outcome_in(event: Mapping[str, str]) -> Outcome:
     from airflow_ipu.core.records import Outcome
 
     return Outcome.model_validate_json(event["outcome"])
-
-
-def whereabouts(job: JobRef) -> dict[str, Any]:
-    return {
-        "name": job.name,
-        "namespace": job.namespace,
-        "uid": job.uid,
-        "kind": job.kind,
-        "kubernetes_conn_id": job.conn_id,
-    }

@@ -10,7 +10,7 @@ from pydantic import Field
 from airflow_ipu.core.options import Timeouts
 from airflow_ipu.core.validation import Budget, InvalidSpec, Options, plain_data
 from airflow_ipu.exceptions import IPUJobDeletedError, IPUSpecError
-from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, whereabouts
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in
 
 if TYPE_CHECKING:
     from airflow_ipu.core.records import Outcome, Watch
@@ -67,7 +67,7 @@ class IPUScaleOperator(_ExistingJobOperator):
                 raise IPUJobDeletedError(f"{job} does not exist.")
             if view.is_pod:
                 raise InvalidSpec(f"job: {job} is a plain pod, which cannot be scaled")
-            found.update(whereabouts(job), instances=view.instances, url=await existing.url_of(cluster, job, view))
+            found.update(job.whereabouts(), instances=view.instances, url=await existing.url_of(cluster, job, view))
             self.log.info("Scaling %s from %s to %s instances", job, view.instances, arguments.instances)
             return await existing.scale(cluster, job, view, arguments.instances, arguments.timeouts, self._deadline())
 

@@ -1,16 +1,22 @@
+"""The operator for a manifest of the user's own."""
+
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_ipu import settings
+from airflow.sdk.log import mask_secret
+
+from airflow_ipu import compat, settings
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import RunOptions
-from airflow_ipu.core.validation import plain_data
+from airflow_ipu.core.validation import InvalidSpec, plain_data
 from airflow_ipu.operators.base import spec_errors
-from airflow_ipu.operators.pool import claim_pool
+from airflow_ipu.operators.pool import claim_pool, pool_arguments
 from airflow_ipu.operators.running import IPURunOperator
+from airflow_ipu.operators.screening import revealed
 from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
@@ -41,12 +47,33 @@ class IPUJobOperator(IPURunOperator):
             )
             claim_pool(self, {"ipu_pool": ipu_pool, **size})
 
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As Airflow's, but `ipu_pool` is refused now and not on the worker: the manifest may yet be mapped."""
+        with spec_errors(kwargs.get("task_id", "")):
+            pool_arguments(compat.with_default_args(kwargs) | {"ipus": None})
+        return compat.partial(cls, kwargs)
+
+    def render_template(
+        self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        from airflow_ipu.core.manifest import clean_manifest, is_path
+        from airflow_ipu.core.masking import secrets_of
+
+        rendered = super().render_template(content, context, jinja_env, seen_oids)
+        if content is self.manifest and isinstance(rendered, str) and not is_path(rendered):
+            # Airflow is about to show this text. What is wrong with it is said when the task runs.
+            with contextlib.suppress(InvalidSpec):
+                for secret in secrets_of(clean_manifest(rendered, settings.max_ipus())):
+                    mask_secret(secret)
+        return rendered
+
     def _job(self, context: Any) -> dict[str, Any] | None:
         """The clean manifest. With no context, None for a file that is not there yet or that needs rendering."""
         from airflow_ipu.core.manifest import clean_manifest, find_file, is_path, read_file
 
         if not is_path(self.manifest):
-            return clean_manifest(self.manifest, settings.max_ipus())
+            return clean_manifest(revealed(self.manifest), settings.max_ipus())
         folders = [self.dag.folder, *(self.dag.template_searchpath or ())] if self.has_dag() else ["."]
         if context is None and not find_file(self.manifest, folders):
             return None

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from airflow_ipu import compat, links
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts
-from airflow_ipu.core.validation import plain_data
-from airflow_ipu.operators.base import Interrupted, IPUBaseOperator, outcome_in, spec_errors, whereabouts
+from airflow_ipu.core.validation import InvalidSpec, plain_data
+from airflow_ipu.exceptions import IPUInterruptedError
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
+from airflow_ipu.operators.screening import screened
 
 if TYPE_CHECKING:
     from airflow_ipu.core.plan import Plan
-    from airflow_ipu.core.records import Outcome
+    from airflow_ipu.core.records import Ledger, Outcome
     from airflow_ipu.runtime.job_run import JobRun
 
 
@@ -51,6 +53,12 @@ class IPURunOperator(IPUBaseOperator):
         self.get_logs = get_logs
         self.known_links: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
+        self._claim: str | None = None
+
+    def render_template(
+        self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        return screened(super().render_template(content, context, jinja_env, seen_oids))
 
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
         raise NotImplementedError
@@ -86,19 +94,16 @@ class IPURunOperator(IPUBaseOperator):
             next_step = self._run(self._drive, job_run.step, outcome, context)
             # A cancel that came since the last heartbeat would leave the job with no trigger to delete it.
             if isinstance(next_step, Watch) and (self._killed or compat.task_state(context["ti"])[1] != "running"):
-                raise Interrupted("The task was stopped while it was submitting its job.")
+                raise IPUInterruptedError("The task was stopped while it was submitting its job.")
         except BaseException as error:
             self._give_up(context, job_run, error)
             raise
         ledger = job_run.ledger
-        if ledger.job:
-            self._facts = whereabouts(ledger.job) | job_run.choice.folders | ({"url": ledger.url} if ledger.url else {})
+        if ledger.job and (submitted := ledger.submitted):
+            self._facts = ledger.job.whereabouts() | submitted.folders | ({"url": ledger.url} if ledger.url else {})
             self._facts |= {"restarts": ledger.restarts, "ipu_seconds": round(ledger.ipu_seconds, 3)}
-            self._facts |= {
-                "accelerator": job_run.choice.accelerator,
-                "devices": job_run.choice.devices,
-                "choice": ledger.choice,
-            }
+            self._facts |= {"accelerator": submitted.accelerator, "devices": submitted.devices, "choice": ledger.choice}
+            self._claim = submitted.claim
         self._link(context, links.ServiceLink.xcom_key, ledger.url)
         final = self._ended(context, next_step)
         for outlet in self.outlets:
@@ -116,11 +121,11 @@ class IPURunOperator(IPUBaseOperator):
         from airflow_ipu.runtime.job_run import JobRun
 
         owner = self._owner(context)
-        with spec_errors(self.task_id):
-            plan = self._plan(self._options(), owner, context)
         memory = compat.TaskMemory(context, owner.task_key)
         saved = Ledger.model_validate_json(text) if (text := memory.load()) else None
         timeout = self.execution_timeout.total_seconds() if self.execution_timeout else None
+        ledger = budget.opened(saved, owner, timeout, time.time())
+        plan = self._plan_for(ledger, context)
         # A trigger may have handed over an outcome for this job; it is dropped once the ledger has moved past it.
         awaited = saved.job.uid if saved and saved.job and not saved.outcome and self.deferrable else None
 
@@ -138,7 +143,7 @@ class IPURunOperator(IPUBaseOperator):
             self._link(context, links.TensorBoardLink.xcom_key, links.tensorboard_url(owner.folder))
         return JobRun(
             plan,
-            budget.opened(saved, owner, timeout, time.time()),
+            ledger,
             self._clusters,
             save,
             self._audience,
@@ -146,6 +151,19 @@ class IPURunOperator(IPUBaseOperator):
             state.handed_over,
             lambda outcome, step: telemetry.record_job(owner, outcome, step),
         )
+
+    def _plan_for(self, ledger: Ledger, context: Any) -> Plan:
+        from airflow_ipu.core.plan import plan_to_conclude
+
+        options = self._options()
+        with spec_errors(self.task_id):
+            try:
+                return self._plan(options, ledger.owner, context)
+            except InvalidSpec as error:
+                if not (ledger.job and ledger.job.uid and ledger.submitted):
+                    raise
+                self.log.warning("Seeing %s through, though it could not be submitted again: %s", ledger.job, error)
+                return plan_to_conclude(ledger.job, ledger.submitted, options, str(error))
 
     def _link(self, context: Any, key: str, url: str | None) -> None:
         if url:
@@ -158,7 +176,7 @@ class IPURunOperator(IPUBaseOperator):
         # Or the signal that ended the try would cancel its clean-up too.
         self._killed = False
         try:
-            cancelled = isinstance(error, Interrupted) and compat.task_state(ti)[1] != "running"
+            cancelled = isinstance(error, IPUInterruptedError) and compat.task_state(ti)[1] != "running"
             will_retry = ti.try_number <= ti.max_tries and not isinstance(error, compat.AirflowFailException)
             if will_retry and not (cancelled or timed_out):
                 if job_run.ledger.job and job_run.ledger.job.uid:
@@ -171,5 +189,4 @@ class IPURunOperator(IPUBaseOperator):
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         from airflow_ipu import telemetry
 
-        storage = plain_data(getattr(self, "storage", None)) or {}
-        return telemetry.lineage(self._facts, storage.get("claim")) if self._facts else None
+        return telemetry.lineage(self._facts, self._claim) if self._facts else None

@@ -14,6 +14,7 @@ from airflow_ipu.core.workload import Workload
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool, pool_arguments
 from airflow_ipu.operators.running import IPURunOperator
+from airflow_ipu.operators.screening import revealed
 from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
 class IPUWorkloadOperator(IPURunOperator):
     template_fields: Sequence[str] = (
         *("image", "command", "ipus", "env", "poprun", "storage", "profile", "host", "placement", "mounts"),
-        *("pod_template", "fallback", *IPURunOperator.template_fields),
+        *("pod_template", "fallback", "interactive_ttl", *IPURunOperator.template_fields),
     )
 
     def __init__(
@@ -76,17 +77,29 @@ class IPUWorkloadOperator(IPURunOperator):
         self.fallback = plain_data(fallback)
         self.interactive_ttl = interactive_ttl
         self.ipu_pool = ipu_pool
+        self._has_command = command is not None
+
+    @classmethod
+    def _own_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Over `default_args`, less those meant for another kind of workload."""
+        foreign = Workload.model_fields.keys() - set(cls.template_fields)
+        return {name: value for name, value in compat.with_default_args(given).items() if name not in foreign}
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
         """As Airflow's, but what is given is checked now, and `ipu_pool` reaches the scheduler."""
         with spec_errors(kwargs.get("task_id", "")):
-            arguments = compat.with_default_args(kwargs)
+            arguments = cls._own_arguments(kwargs)
             check_partial(arguments, serving="port" in cls.template_fields)
             return compat.partial(cls, kwargs | pool_arguments(arguments))
 
     def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in Workload.model_fields}
+        arguments = {name: revealed(getattr(self, name)) for name in Workload.model_fields if hasattr(self, name)}
+        # A task that returned nothing, or an empty template, must not quietly start other work than was meant.
+        for name in ("ipus", "workers", "instances", "port", *["command"] * self._has_command):
+            if arguments.get(name, 1) is None:
+                raise InvalidSpec(f"{name}: is None; give a value")
+        return arguments
 
     def _check(self) -> None:
         with spec_errors(self.task_id):
@@ -140,7 +153,7 @@ class IPUInferenceOperator(IPUWorkloadOperator):
 class IPUServeOperator(IPUWorkloadOperator):
     """Starts `instances` servers behind a Service, and returns its `url` when all are ready. They outlive the task."""
 
-    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances", "port", "name")
+    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances", "port", "name", "max_lifetime")
     operator_extra_links = (links.JobLink(), links.ServiceLink())  # type: ignore[assignment]
 
     def __init__(
@@ -158,8 +171,3 @@ class IPUServeOperator(IPUWorkloadOperator):
         self.name = name
         self.max_lifetime = max_lifetime
         self._check()
-
-    def _arguments(self) -> dict[str, Any]:
-        if self.port is None:
-            raise InvalidSpec("port: is required")
-        return super()._arguments()

@@ -135,6 +135,8 @@ class JobRun:
                 self._tell("submitted", f"Taking over {ledger.job}")
                 return self._watch()
             ledger.retiring, ledger.job, ledger.waiting_since = [*ledger.retiring, ledger.job], None, time.time()
+        if self.plan.problem:
+            raise InvalidSpec(self.plan.problem)
         if ledger.job is None:
             await self._name_next_job(cluster)
         assert ledger.job
@@ -177,6 +179,7 @@ class JobRun:
             if not (in_service or known or (view.name == job.name and self._is_mine(view))):
                 ledger.retiring.append(job.model_copy(update={"name": view.name, "uid": view.uid}))
         ledger.job, ledger.submissions = job, ledger.submissions + 1
+        ledger.submitted = self.plan.summary(self.choice)
         self.save(ledger)
 
     async def _labelled(self, cluster: Cluster, like: JobRef, selector: str) -> list[JobView]:

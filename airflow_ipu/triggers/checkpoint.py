@@ -40,7 +40,7 @@ class Checkpoint:
     async def _save_while_due(self) -> None:
         turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         while self._due:
-            self._due, text = False, self._history.model_dump_json(exclude_defaults=True)
+            self._due, text = False, self._history.brief_json()
             await asyncio.sleep(SETTLE_SECONDS)
             async with turn:
                 began = time.monotonic()

@@ -20,14 +20,15 @@ ARGUMENTS = ("label_selector", "kubernetes_conn_id", "namespace", "include_faile
 
 
 class IPUJobFinishedTrigger(BaseEventTrigger):
-    """Fires once for each IPUJob that matches `label_selector` and finishes after the watcher first started."""
+    """Fires once for each IPUJob that matches `label_selector` and succeeds after the watcher first started."""
 
     def __init__(
         self,
         label_selector: str,
+        *,
         kubernetes_conn_id: str = settings.DEFAULT_CONNECTION,
         namespace: str | None = None,
-        include_failed: bool = True,
+        include_failed: bool = False,
     ) -> None:
         super().__init__()
         self.label_selector, self.kubernetes_conn_id = label_selector, kubernetes_conn_id
@@ -69,7 +70,7 @@ class IPUJobFinishedTrigger(BaseEventTrigger):
             )
             async for job, outcome in finishes.each():
                 if self.include_failed or not outcome.failure:
-                    yield TriggerEvent({"name": job.name, "namespace": namespace, "uid": job.uid, **_facts(outcome)})
+                    yield TriggerEvent(job.whereabouts() | _facts(outcome))
                 memory["reported"] = sorted(finishes.reported)
                 await remember()
 

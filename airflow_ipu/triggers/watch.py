@@ -54,7 +54,7 @@ class IPUTrigger(BaseTrigger):
         if self.task_instance is not None:
             await asyncio.sleep(min(self.deferred_at + SHORTEST_DEFERRAL - time.time(), SHORTEST_DEFERRAL))
         self._fired = True
-        yield TriggerEvent({"outcome": outcome.model_dump_json(exclude_defaults=True)})
+        yield TriggerEvent({"outcome": outcome.brief_json()})
 
     async def _follow(self, cluster: Cluster) -> Outcome:
         from airflow_ipu.hooks import off_loop

@@ -10,6 +10,7 @@ from tests.support import FAST, ROOT, held, names, runs
 
 HERE = Path(__file__).parent
 SECRET = "s3cr$t-hunter2"
+TOKEN = "hf_hunter2"
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +28,7 @@ def ipu_airflow_env(ipu_sandbox):
         "AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(),
         "AIRFLOW_CONN_BROKEN": ipu_sandbox.connection(kube_config_path="/nowhere"),
         "AIRFLOW_VAR_DB_PASSWORD": SECRET,
+        "AIRFLOW_VAR_HUB": TOKEN,
         "AIRFLOW__CORE__PARALLELISM": "8",
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow_live.auth.OneDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",

@@ -7,8 +7,8 @@ import pytest
 
 from airflow_ipu import compat
 from airflow_ipu.testing import wait_for
-from tests.airflow_live.conftest import SECRET
-from tests.support import apply, manifest
+from tests.airflow_live.conftest import SECRET, TOKEN
+from tests.support import GATED, apply, manifest
 
 MODES = ("blocking", "deferred")
 
@@ -20,11 +20,14 @@ def test_sensors(scene):
         states = {task["task_id"]: (task["state"], task["try_number"]) for task in run.tasks()}
         expected = dict.fromkeys(states, ("success", 1)) | {
             "failing": ("failed", 1),
+            "unasked": ("failed", 1),
+            "reported": ("failed", 1),
             "late": ("failed", 1),
             "soft": ("skipped", 1),
         }
         assert states == expected, sensing
         assert (run.xcom("job", "result"), sensing.jobs) == (7, [])
+        assert "deleted by someone else" in "".join(run.log("reported"))
         assert "exit code 4" in "".join(run.log("failing"))
 
 
@@ -43,6 +46,14 @@ def test_2_a_stop_between_submitting_and_deferring_frees_the_ipus(scene, ipu_san
     stopped = scene("stopped_deferred")
     assert (stopped.ends(), stopped.is_emptied()) == ("failed", True)
     assert any(line.startswith("Deleted IPUJob") for line in stopped.run.log("job"))
+
+
+def test_finished_work_outlives_its_manifests_file(scene, tmp_path):
+    job = manifest(f"GATE={tmp_path}/go; {GATED}", ipusPerJobInstance="2")
+    (file := tmp_path / "job.json").write_text(json.dumps(job))
+    moved = scene("from_file_deferred", file=str(file)).started()
+    file.rename(tmp_path / "go")
+    assert (moved.ends(), moved.run.xcom("job", "result"), moved.run.xcom("job", "devices")) == ("success", 42, 2)
 
 
 def test_27_values_arrive_as_typed_with_native_rendering_on_and_off(scene):
@@ -69,9 +80,13 @@ def test_errors_are_typed_and_name_their_cause(scene):
 
 @pytest.mark.short
 def test_28_a_secret_is_stored_nowhere(scene, airflow):
+    deep = scene("deep_secrets").run
     for leaky in [scene(f"last_try_{mode}", before='echo "using $URL"; exit 1; ') for mode in MODES]:
         assert leaky.ends() == "failed"
         assert "using db://u:***@host" in leaky.run.log("job")
+    assert deep.wait() == "success"
+    lengths = [deep.xcom("dict", "result"), deep.xcom("text", "result"), deep.xcom("pod", "result", 0)]
+    assert lengths == [len(SECRET + TOKEN)] * 3
     with sqlite3.connect(airflow.home / "airflow.db") as database:
         assert SECRET[-7:] not in "".join(database.iterdump())
     assert [file for file in (airflow.home / "logs").rglob("*.log") if SECRET[-7:] in file.read_text()] == []

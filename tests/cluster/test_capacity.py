@@ -59,7 +59,7 @@ def test_fallbacks_are_tried_in_order_and_one_at_a_time(task, ipu_sandbox, new_n
     task(GATED, ipus=32).hears("started")
     here, there = new_namespace(finalizer_seconds=1), new_namespace()
     choices = [
-        GPU | {"count": 99},
+        GPU | {"devices": 99},
         {"after": 1, "ipus": 8, "kubernetes_conn_id": "other", "command": "echo 8 > $IPU_RESULT_FILE"},
     ]
     leftovers = []

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from airflow_ipu.core.plan import plan_to_conclude
 from airflow_ipu.core.records import Failure
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Killed
@@ -59,6 +60,16 @@ def test_a_job_that_replaces_a_lost_one_gets_its_own_time_to_start(task, ipu_san
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", namespace)
     ipu_sandbox.configure(namespace, partition_seconds=2)
     assert (lost.retry().hears("started", 2).release().results, lost.runs) == ([42], 2)
+
+
+@pytest.mark.parametrize(("fault", "code"), [(None, None), ("evict", "bad_spec")])
+def test_a_job_is_seen_through_after_its_arguments_went_bad(task, fault, code):
+    spoilt = task(GATED).hears("started")
+    spoilt.kill()
+    spoilt.plan = plan_to_conclude(spoilt.ledger.job, spoilt.ledger.submitted, spoilt.plan.options, "no such file")
+    spoilt.retry().hears("started", 2)
+    outcome = (spoilt.fault(fault) if fault else spoilt.release()).outcome
+    assert (outcome.failure and outcome.failure.code, spoilt.runs, spoilt.left_nothing) == (code, 1, True)
 
 
 def test_a_retry_after_a_failure_runs_again_with_the_same_checkpoints(task):

@@ -113,7 +113,7 @@ def test_a_container_never_signals_a_group_that_has_ended(tmp_path, monkeypatch)
 def test_the_stand_in_controller_refuses_a_cluster_with_another_operator(ipu_sandbox, namespace):
     ipu_sandbox.configure(namespace, answer_seconds=None)
     apply(ipu_sandbox, namespace, manifest())
-    answer = json.dumps({"status": {"launcherStatus": "Pending"}})
+    answer = json.dumps({"status": {"launcherStatus": "Pending", "desiredReplicas": 1, "lastMessage": ""}})
     ipu_sandbox.kubectl("patch", "ipujob/job", "-n", namespace, "--subresource=status", "--type=merge", "-p", answer)
     assert "another IPU Operator" in cli("sandbox", "controller", "--kubeconfig", ipu_sandbox.kubeconfig).stderr
 

@@ -8,7 +8,7 @@ import pytest
 from airflow_ipu import state
 from airflow_ipu.core.history import History
 from airflow_ipu.core.naming import owner_of, stamped
-from airflow_ipu.core.records import Ledger, Outcome, Watch
+from airflow_ipu.core.records import FORMAT, Ledger, Outcome, Watch
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.story import Audience
 from tests.cluster.harness import Task, config_of, on_cluster
@@ -35,6 +35,13 @@ def test_names_labels_and_folders_are_unchanged(golden):
 def test_records_open_whole(golden):
     for name, kind in {"ledger": Ledger, "closed_ledger": Ledger, "history": History, "outcome": Outcome}.items():
         assert contains(kind.model_validate(golden[name]).model_dump(), golden[name]), name
+
+
+def test_every_record_names_its_format_and_a_later_one_is_refused():
+    for record in (History(), Outcome(goal="gone")):
+        assert json.loads(record.brief_json())["format"] == FORMAT
+        with pytest.raises(ValueError, match="format"):
+            record.model_validate(record.model_dump() | {"format": FORMAT + 1})
 
 
 def test_triggers_inflate(golden):

@@ -1,5 +1,6 @@
 """What operators accept and refuse when a DAG is parsed, and what they build."""
 
+import collections
 import json
 import re
 import subprocess
@@ -14,6 +15,7 @@ import airflow_ipu
 from airflow_ipu import Host, IPUCapacitySensor, IPUScaleOperator, IPUSpecError, IPUTrainingOperator, PopRun, Storage
 from airflow_ipu.core.build import literal
 from airflow_ipu.core.naming import Owner
+from airflow_ipu.core.records import Ledger
 from airflow_ipu.sandbox.pod_setup import expand
 from tests.unit.test_properties import SEEDED
 
@@ -58,6 +60,7 @@ def env(**arguments):
         ({"storage": {"claim": "My Models"}}, "storage.claim: must be lower-case"),
         ({"timeouts": {"partition": "10m"}}, "must be a number of seconds or a timedelta"),
         ({"deferrable": "false"}, "deferrable: must be True or False"),
+        ({"failure_rules": [{"action": "{{ params.action }}"}]}, "failure_rules.0.action: Input should be"),
         ({"command": []}, "command: is empty"),
         ({"profile": True}, "profile: needs storage"),
         (
@@ -108,6 +111,51 @@ def test_a_pool_slot_for_each_ipu():
 
         operators = [plain, mapped, function(1).operator, function.expand(x=[1]).operator]
     assert [(each.pool, each.pool_slots) for each in operators] == [("ipus", 12), ("ipus", 4), ("ipus", 2), ("ipus", 2)]
+
+
+def test_a_mapped_tasks_slots_follow_overrides_and_only_its_own_arguments():
+    @task.ipu(ipus=2)
+    def function(x):
+        return x
+
+    with DAG("dag", default_args={"ipu_pool": "ipus", "image": "python", "instances": 4}):
+        operators = [
+            IPUTrainingOperator.partial(task_id="a").expand(command=["x"]),
+            function.expand(x=[1]).operator,
+            function.override(ipus=8).expand(x=[1]).operator,
+        ]
+        with pytest.raises(IPUSpecError, match="neither templated nor mapped"):
+            airflow_ipu.IPUJobOperator.partial(task_id="b")
+    assert [(each.pool, each.pool_slots) for each in operators] == [("ipus", 1), ("ipus", 2), ("ipus", 8)]
+
+
+@pytest.mark.parametrize("name", ["command", "ipus", "workers"])
+def test_an_argument_that_renders_to_none_does_not_take_its_default(name):
+    operator = training(**{name: "{{ upstream }}"})
+    setattr(operator, name, None)
+    with pytest.raises(ValueError, match=f"{name}: is None"):
+        operator._plan(operator._options(), OWNER, None)
+
+
+def test_a_lazy_sequence_arrives_as_json():
+    lazy = collections.UserList([1, "a"])
+    assert (env(env={"A": lazy})["A"], env(env={"A": {"all": lazy}})["A"]) == ('[1, "a"]', '{"all": [1, "a"]}')
+
+
+def test_a_limit_of_no_restarts_is_sent_as_never():
+    operator = training(restart_policy={"back_off_limit": 0})
+    plan = operator._plan(operator._options(), OWNER, None)
+    body = plan.submission(plan.choices[0], "job", Ledger(owner=OWNER, waiting_since=0), str)
+    assert body["spec"]["restartPolicy"] == {"type": "Never"}
+
+
+def test_only_a_plain_pod_takes_fields_newer_than_the_crd():
+    template = {"hostUsers": False}
+    assert not choice(fallback=[{"accelerator": "amd", "image": "rocm", "pod_template": template}]).body["spec"][
+        "hostUsers"
+    ]
+    with pytest.raises(IPUSpecError, match="hostUsers: unknown field"):
+        training(pod_template=template)
 
 
 def test_pods_have_what_ipu_workers_need_unless_turned_off():

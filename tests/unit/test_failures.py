@@ -6,6 +6,7 @@ from airflow_ipu.core.budget import back_off
 from airflow_ipu.core.decide import Reached, assess
 from airflow_ipu.core.history import History, PodRun
 from airflow_ipu.core.naming import EXPIRES_ANNOTATION, HELD_ANNOTATION, Owner
+from airflow_ipu.core.options import FailureRule
 from airflow_ipu.core.reaping import TaskFacts, is_orphan
 from airflow_ipu.core.records import Failure
 from airflow_ipu.core.rules import diagnose
@@ -113,6 +114,40 @@ def test_completed_does_not_outrank_a_pod_that_still_runs():
     for pod in (model.pod("job-worker-0", "a", 0, 0, 5), model.pod("job-worker-1", "b", 0)):
         history.see_pod(read_pod(pod), job, model.T0)
     assert assess(job, history, model.watch(), model.T0 + 3600).stage == "running"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("fetch", {}, "Waiting for the container train too"),
+        ("fetch", {"code": 3, "finished": 9}, "exit code 3"),
+        ("fetch", {"code": 0, "finished": 9, "evicted": 8}, "Eviction"),
+        ("fetch", {"code": 0, "finished": 9}, "Reached"),
+        ("main", {}, "Reached"),
+    ],
+)
+def test_25_with_no_main_container_every_one_must_finish(first, second, expected):
+    raw, pod = model.job({"launcherStatus": "Running"}), model.pod("job-worker-0", "u", 0, container="train", **second)
+    finished = model.pod("job-worker-0", "u", 0, 0, 5, container=first)
+    pod["spec"]["containers"].insert(0, {"name": first})
+    pod["status"]["containerStatuses"] += finished["status"]["containerStatuses"]
+    raw["spec"]["workers"]["template"]["spec"], history = pod["spec"], History()
+    history.see_job(job := read_job(raw), model.T0)
+    history.see_pod(read_pod(pod), job, model.T0 + 10)
+    assert expected in repr(assess(job, history, model.watch(), model.T0 + 100))
+
+
+def test_a_rule_takes_ranges_of_exit_codes():
+    rules = [FailureRule(exit_codes="2, 128-255", action="fail")]
+    pods = (PodRun(name="p", uid="u", created_at=0, decides=True, exit_code=code, ended_at=1) for code in (2, 3, 137))
+    assert [diagnose(pod, [], rules).action for pod in pods] == ["fail", "retry", "fail"]
+
+
+@pytest.mark.parametrize("word", ["Completed", "Failed"])
+def test_6_a_detached_jobs_grace_runs_from_its_end_without_a_completion_time(word):
+    job = JobView("job", "uid", 0, marks={HELD_ANNOTATION: "detached"}, word=word, status_written_at=model.T0)
+    looks = (is_orphan(job, Owner.nobody(), TaskFacts("success", "success"), model.T0 + late) for late in (60, 900))
+    assert [orphan for orphan, _ in looks] == [False, True]
 
 
 def test_a_first_look_at_a_job_that_failed_long_ago():

@@ -1,6 +1,7 @@
 """`@task.ipu`'s payload, run by a Python that has neither this package nor Airflow."""
 
 import ast
+import functools
 import json
 import os
 import subprocess
@@ -66,6 +67,17 @@ def test_what_cannot_travel_is_refused_before_submitting():
     def echo(value):
         return value
 
+    def in_a_class():
+        class Settings:
+            call: int = LIMIT
+            twice = 2 * call
+
+    with pytest.raises(InvalidSpec, match="uses LIMIT from outside"):
+        call(in_a_class)
+    with pytest.raises(InvalidSpec, match="has another decorator"):
+        call(functools.cache(echo), 1)
+    with pytest.raises(InvalidSpec, match="has int keys"):
+        call(echo, [{"labels": {0: "cat"}}])
     with pytest.raises(InvalidSpec, match="uses LIMIT, json from outside"):
         call(outside)
     with pytest.raises(InvalidSpec, match="past the limit of 100,000"):

@@ -32,8 +32,9 @@ def test_only_a_secrets_name_makes_a_secret():
         "MAX_TOKENS": "20480000",
         "TOKENIZER": "bert-base",
         "HF_TOKEN": "hf_12345678",
+        "PGPASSWORD": "postgres",
     }
-    assert secrets(env) == ("hf_12345678",)
+    assert secrets(env) == ("hf_12345678", "postgres")
 
 
 def test_a_name_marks_a_secret_in_a_job_that_is_not_ours():

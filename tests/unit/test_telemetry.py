@@ -53,6 +53,7 @@ def test_lineage_carries_the_job_and_its_checkpoints():
     with DAG("dag"):
         operator = IPUTrainingOperator(task_id="train", image="python", storage={"claim": "models"})
     operator._facts = {"name": "job", "namespace": "lab", "restarts": 1, "checkpoint_dir": "/mnt/ipu/x"}
+    operator._claim = "models"
     lineage = DefaultExtractor(operator).extract_on_complete(None)
     assert json.loads(serde.Serde.to_json(lineage.run_facets["ipuJob"]))["job"] == operator._facts
     assert [(each.namespace, each.name) for each in lineage.outputs] == [("pvc://lab/models", "/mnt/ipu/x")]

@@ -1,5 +1,6 @@
 """Each DAG comes blocking and deferred. A run's conf gives its namespace, and the file that its job waits for."""
 
+import json
 import os
 import signal
 from datetime import timedelta
@@ -59,6 +60,9 @@ for mode in ("blocking", "deferred"):
         IPUJobSensor(task_id="soft", job="absent", timeout=1, soft_fail=True, **waits)
         IPUPartitionSensor(task_id="late", job="absent", timeout=1, retries=1)
         IPUCapacitySensor(task_id="free", ipus=1, **waits)
+        IPUCapacitySensor(task_id="unasked", ipus=1, kubernetes_conn_id="absent", soft_fail=True, **waits)
+        gone = {"name": "gone", "uid": "1", "ipu_seconds": 9}
+        IPUJobSensor(task_id="reported", job=gone | {"succeeded": False}, timeouts={"pod_start": "{{ 60 }}"}, **waits)
 
 
 def die_on_first_resume(context):
@@ -82,6 +86,21 @@ with DAG("stopped_deferred", default_args=defaults):
 
 with DAG("onlooker_deferred", default_args=defaults):
     IPUJobSensor(task_id="job", job="outside")
+
+with DAG("from_file_deferred", default_args=defaults):
+    IPUJobOperator(task_id="job", manifest="{{ dag_run.conf.file }}")
+
+with DAG("deep_secrets", default_args=defaults | {"deferrable": False}):
+    # Airflow masks the first by its Variable's name, and knows nothing of the second.
+    secrets = [
+        {"name": "A", "value": "{{ var.value.db_password }}"},
+        {"name": "HF_TOKEN", "value": "{{ var.value.hub }}"},
+    ]
+    job = manifest('echo "$A $HF_TOKEN"; printf %s "$A$HF_TOKEN" | wc -c > $IPU_RESULT_FILE')
+    (container := job["spec"]["workers"]["template"]["spec"]["containers"][0]).update(env=secrets)
+    IPUJobOperator(task_id="dict", manifest=job)
+    IPUJobOperator(task_id="text", manifest=json.dumps(job, indent=1))
+    IPUTrainingOperator.partial(task_id="pod", pod_template={"spec": {"containers": [container]}}).expand(ipus=[1])
 
 for native in (False, True):
     with DAG(
