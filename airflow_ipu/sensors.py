@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseSensorOperator, PokeReturnValue
+from airflow.sdk import BaseOperator, BaseSensorOperator, PokeReturnValue
 
 from airflow_ipu import compat, settings
 from airflow_ipu.core.options import FailureRule, RunOptions, Timeouts
@@ -29,6 +29,11 @@ class _Sensor(IPUBaseOperator, BaseSensorOperator):
 
     def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
         return self._sense(context, outcome_in(event), found, time.time())
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
+        # Under soft_fail, Airflow's sensor would make a skip of any error, where `_sense` has already chosen.
+        base = BaseOperator if next_method == "execute_complete" else BaseSensorOperator
+        return base.resume_execution(self, next_method, next_kwargs, context)
 
     def poke(self, context: Any) -> PokeReturnValue:
         try:

@@ -31,7 +31,7 @@ def hand_over(uid: str, outcome: Outcome) -> None:
     """A Variable is the one place that a trigger can write and a retry can still read."""
     description = "The outcome of an IPU job, until its task has resumed. Safe to delete once that task has ended."
     # An earlier run of the trigger may have saved what this one, coming after the delete, could not see.
-    if outcome.has_result or handed_over(uid) is None:
+    if outcome.is_whole or handed_over(uid) is None:
         compat.set_variable(_handover_key(uid), outcome.model_dump_json(), description)
 
 

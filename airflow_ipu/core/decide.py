@@ -238,7 +238,7 @@ def _under_way(attempts: Attempts, history: History, watch: Watch, now: float) -
         return _within(
             Wait("running", count), history.partition_at or 0, watch.timeouts.ready, now, "start_timeout", message
         )
-    if awaited := next((pod.awaits for pod in attempts.running if pod.awaits), None):
+    if awaited := next((pod.held_by for pod in attempts.running if pod.held_by), None):
         return Wait("running", f"Waiting for the container {awaited} too. If it is a sidecar, name the job's own main")
     return Wait("running", "")
 

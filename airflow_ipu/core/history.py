@@ -29,8 +29,8 @@ class PodRun(Record):
     # Whether its exit decides the job's. A launcher's workers only sleep.
     decides: bool
     container: str = ""
-    # The container that has yet to finish, now that the first has.
-    awaits: str = ""
+    # Another container than the one whose log is shown, if the pod's state is that one's.
+    held_by: str = ""
     labelled: bool = False
     started_at: float | None = None
     stuck_at: float | None = None
@@ -103,9 +103,13 @@ class History(Stored):
             return run  # What is done to a pod after its end does not change how it ended.
         if run.vanished:
             run.ended_at, run.gone, run.cause = None, False, None
-        main, run.awaits = (pod.troubled_init, "") if pod.troubled_init else _main(pod, job)
-        run.container, run.labelled, run.restarts_in_place = main.name, pod.labelled, main.restarts
+        logged = pod.troubled_init or _main(pod, job)
+        main = pod.troubled_init or _furthest_behind(logged, pod, job)
+        run.held_by = "" if main.name == logged.name else main.name
+        run.container, run.labelled, run.restarts_in_place = logged.name, pod.labelled, main.restarts
         run.started_at = run.started_at if pod.troubled_init else main.started_at or run.started_at
+        if run.held_by and not main.started_at:
+            run.started_at = None
         run.ready = pod.ready and main.running and pod.stop_due_at is None
         run.exit_code, run.reason = main.exit_code, pod.reason or main.reason
         if main.exit_code == 0:
@@ -162,12 +166,14 @@ def _is_launcher(pod: PodView, job: JobView) -> bool:
     return "launcher" in suffix or (runs_it and "worker" not in suffix)
 
 
-def _main(pod: PodView, job: JobView) -> tuple[ContainerView, str]:
-    """The job's own container, wherever a webhook has put its sidecars, and any other that it is waiting for."""
-    main = max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.containers[0]))
-    others = [each for each in pod.containers if each.name in job.containers[1:]]
-    if main.exit_code != 0 or not others:
-        return main, ""
-    if behind := next((each for each in others if each.exit_code != 0), None):
-        return replace(behind, name=main.name), behind.name
-    return replace(main, finished_at=max(each.finished_at or 0 for each in (main, *others))), ""
+def _main(pod: PodView, job: JobView) -> ContainerView:
+    """The job's own container, wherever a webhook has put its sidecars."""
+    return max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.containers[0]))
+
+
+def _furthest_behind(main: ContainerView, pod: PodView, job: JobView) -> ContainerView:
+    """Of the containers that must finish: one that failed, or has not started, or runs; or else `main`, ending last."""
+    working = [main, *(each for each in pod.containers if each.name in job.containers[1:])]
+    if all(each.exit_code == 0 for each in working):
+        return replace(main, finished_at=max(each.finished_at or 0 for each in working))
+    return min(working, key=lambda each: (not each.exit_code, each.exit_code == 0, each.running))

@@ -52,12 +52,21 @@ def read_file(path: str | os.PathLike[str], folders: Sequence[str]) -> str:
         raise InvalidSpec(f"{path}: {error.strerror}") from None
 
 
+def _document(text: str) -> tuple[Any, dict[str, int]]:
+    return read_document(textwrap.dedent(text) if text.startswith(("\n", " ")) else text)
+
+
+def as_data(text: str) -> Any:
+    """What the text holds, whether or not that is a valid job."""
+    return schema.ANYTHING.read(_document(text)[0], "")
+
+
 def clean_manifest(source: object, max_ipus: int, origin: str = "manifest") -> Json:
     """The IPUJob that a dict or a text describes."""
     lines: dict[str, int] = {}
     try:
         if isinstance(source, str):
-            source, lines = read_document(textwrap.dedent(source) if source.startswith(("\n", " ")) else source)
+            source, lines = _document(source)
         elif len(json.dumps(source, default=str)) > MAX_BYTES:
             raise InvalidSpec(TOO_LARGE)
         return _checked(schema.JOB.read(_the_job(source), ""), max_ipus)

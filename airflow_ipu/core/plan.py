@@ -56,7 +56,7 @@ class Plan:
 
     def summary(self, choice: Choice) -> Submitted:
         kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
-        return Submitted(**kept, serving=self.serving, result_in_log=self.result_in_log)
+        return Submitted(**kept, options=self.options, serving=self.serving, result_in_log=self.result_in_log)
 
     def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
         """The object to create, exactly."""
@@ -79,11 +79,11 @@ def _finite(policy: RestartPolicy) -> RestartPolicy:
     return policy
 
 
-def plan_to_conclude(job: JobRef, submitted: Submitted, options: RunOptions, problem: str) -> Plan:
+def plan_to_conclude(job: JobRef, submitted: Submitted, problem: str) -> Plan:
     """For a task whose arguments went bad while its job ran: that job is seen through, and no other can follow it."""
     choice = Choice({"kind": job.kind, "spec": {}}, job.conn_id, job.namespace)
     never = RestartPolicy(type="Never")
-    return Plan([choice], options, never, None, submitted.serving, submitted.result_in_log, problem)
+    return Plan([choice], submitted.options, never, None, submitted.serving, submitted.result_in_log, problem)
 
 
 def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None) -> Plan:

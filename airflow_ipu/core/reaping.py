@@ -11,6 +11,8 @@ ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
 CLEARED = (None, "restarting")
 # A sensor in another DAG may still come for a detached job's result.
 DETACHED_GRACE = 900
+# A word for failure may be shown between two attempts.
+RESTART_GRACE = 3600
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def is_orphan(job: JobView, owner: Owner, task: TaskFacts | None, now: float) ->
         return False, "its task asked to keep it"
     if task.run_state == "failed":
         return True, "it was submitted with wait=False, and its DAG run failed"
-    if job.sounds_over and now >= (job.completed_at or job.status_written_at or job.created_at) + DETACHED_GRACE:
+    may_restart = not (job.completed or job.completed_at) and job.policy.limit > 0
+    quiet_since = job.completed_at or job.status_written_at or job.created_at
+    if job.sounds_over and now >= quiet_since + (RESTART_GRACE if may_restart else DETACHED_GRACE):
         return True, "it was submitted with wait=False, has ended, and no sensor came for it"
     return False, "it was submitted with wait=False, and a sensor may still follow it"

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.options import Action, FailureRule, Keep, RestartPolicy, Timeouts
+from airflow_ipu.core.options import Action, FailureRule, Keep, RestartPolicy, RunOptions, Timeouts
 
 FORMAT = 1
 
@@ -95,8 +95,9 @@ class Outcome(Stored):
     story: list[Moment] = []
 
     @property
-    def has_result(self) -> bool:
-        return self.failure is None and any(self.results)
+    def is_whole(self) -> bool:
+        """A success with every result, which no other look at the job could better."""
+        return self.failure is None and bool(self.results) and all(self.results)
 
     def values(self) -> list[Any]:
         return [None if text is None else json.loads(text) for text in self.results]
@@ -134,6 +135,7 @@ class Serving(Record):
 class Submitted(Record):
     """What a job was when it was submitted. The DAG may change while it runs."""
 
+    options: RunOptions
     accelerator: str
     devices: int
     folders: dict[str, str]

@@ -83,10 +83,11 @@ def diagnose(
         what = f"ended with exit code {pod.exit_code} ({reason})"
     else:
         what = f"was stopped ({reason})" if pod.ended else f"cannot start ({reason})"
+    which = f" (container {pod.held_by})" if pod.held_by else ""
     detail = f": {pod.message.strip()[-500:]}" if pod.message.strip() else ""
     return Failure(
         code="job_failed",
-        message=f"Pod {pod.name} {what}{detail}. {rule.advice if rule else ''}".strip(),
+        message=f"Pod {pod.name}{which} {what}{detail}. {rule.advice if rule else ''}".strip(),
         action=rule.action if rule else "retry",
         pod=pod.name,
         exit_code=pod.exit_code,

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.log import mask_secret
+import jinja2
 
 from airflow_ipu import compat, settings
 from airflow_ipu.core.naming import Owner
@@ -16,7 +16,7 @@ from airflow_ipu.core.validation import InvalidSpec, plain_data
 from airflow_ipu.operators.base import spec_errors
 from airflow_ipu.operators.pool import claim_pool, pool_arguments
 from airflow_ipu.operators.running import IPURunOperator
-from airflow_ipu.operators.screening import revealed
+from airflow_ipu.operators.screening import mask_named_secrets, revealed
 from airflow_ipu.operators.templating import is_known
 
 if TYPE_CHECKING:
@@ -57,15 +57,13 @@ class IPUJobOperator(IPURunOperator):
     def render_template(
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
     ) -> Any:
-        from airflow_ipu.core.manifest import clean_manifest, is_path
-        from airflow_ipu.core.masking import secrets_of
+        from airflow_ipu.core.manifest import as_data, is_path
 
         rendered = super().render_template(content, context, jinja_env, seen_oids)
         if content is self.manifest and isinstance(rendered, str) and not is_path(rendered):
             # Airflow is about to show this text. What is wrong with it is said when the task runs.
             with contextlib.suppress(InvalidSpec):
-                for secret in secrets_of(clean_manifest(rendered, settings.max_ipus())):
-                    mask_secret(secret)
+                mask_named_secrets(as_data(rendered))
         return rendered
 
     def _job(self, context: Any) -> dict[str, Any] | None:
@@ -80,7 +78,10 @@ class IPUJobOperator(IPURunOperator):
         text = read_file(self.manifest, folders)
         if context is None and not is_known(text):
             return None
-        rendered = text if context is None else self.render_template([text], context)[0]
+        try:
+            rendered = text if context is None else self.render_template([text], context)[0]
+        except jinja2.TemplateError as error:
+            raise InvalidSpec(f"{self.manifest}: its template cannot be rendered: {error}") from None
         return clean_manifest(rendered, settings.max_ipus(), origin=str(self.manifest))
 
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:

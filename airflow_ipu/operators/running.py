@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from airflow_ipu import compat, links
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts
-from airflow_ipu.core.validation import InvalidSpec, plain_data
-from airflow_ipu.exceptions import IPUInterruptedError
+from airflow_ipu.core.validation import plain_data
+from airflow_ipu.exceptions import IPUInterruptedError, IPUSpecError
 from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
-from airflow_ipu.operators.screening import screened
+from airflow_ipu.operators.screening import mask_named_secrets, screened
 
 if TYPE_CHECKING:
     from airflow_ipu.core.plan import Plan
@@ -58,7 +58,8 @@ class IPURunOperator(IPUBaseOperator):
     def render_template(
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
     ) -> Any:
-        return screened(super().render_template(content, context, jinja_env, seen_oids))
+        mask_named_secrets(rendered := super().render_template(content, context, jinja_env, seen_oids))
+        return screened(rendered)
 
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
         raise NotImplementedError
@@ -149,21 +150,22 @@ class IPURunOperator(IPUBaseOperator):
             self._audience,
             compat.redact,
             state.handed_over,
+            state.forget_handover,
             lambda outcome, step: telemetry.record_job(owner, outcome, step),
         )
 
     def _plan_for(self, ledger: Ledger, context: Any) -> Plan:
         from airflow_ipu.core.plan import plan_to_conclude
 
-        options = self._options()
-        with spec_errors(self.task_id):
-            try:
-                return self._plan(options, ledger.owner, context)
-            except InvalidSpec as error:
-                if not (ledger.job and ledger.job.uid and ledger.submitted):
-                    raise
-                self.log.warning("Seeing %s through, though it could not be submitted again: %s", ledger.job, error)
-                return plan_to_conclude(ledger.job, ledger.submitted, options, str(error))
+        try:
+            with spec_errors(self.task_id):
+                return self._plan(self._options(), ledger.owner, context)
+        except IPUSpecError as error:
+            job = ledger.job or next(iter(ledger.retiring), None)
+            if not (job and ledger.submitted):
+                raise
+            self.log.warning("Seeing %s through, though it could not be submitted again. %s", job, error)
+            return plan_to_conclude(job, ledger.submitted, str(error))
 
     def _link(self, context: Any, key: str, url: str | None) -> None:
         if url:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow.sdk.log import mask_secret
 from pydantic import SecretStr
 
 from airflow_ipu import compat
@@ -13,16 +14,24 @@ from airflow_ipu.core.masking import is_named_secret
 SHALLOW = 3
 
 
-def screened(value: Any, depth: int = 0, name: str = "") -> Any:
+def mask_named_secrets(value: Any) -> None:
+    """Tells Airflow of each variable that is named like a secret, as a key of `env` or in a pod's list."""
+    if isinstance(value, dict):
+        for name, text in (*value.items(), (value.get("name"), value.get("value"))):
+            # A Mount's `secret` is only a Secret's name, which errors need to show.
+            if isinstance(text, str) and name != "secret" and is_named_secret(str(name), text):
+                mask_secret(text)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        mask_named_secrets(item)
+
+
+def screened(value: Any, depth: int = 0) -> Any:
     """`value`, with each deep text that holds a secret in a form that Airflow shows as stars."""
     if type(value) is dict:
-        names = {"value": str(value.get("name"))}
-        return {key: screened(item, depth + 1, names.get(key, "")) for key, item in value.items()}
+        return {key: screened(item, depth + 1) for key, item in value.items()}
     if type(value) is list:
         return [screened(item, depth + 1) for item in value]
-    if isinstance(value, str) and depth > SHALLOW and (is_named_secret(name, value) or compat.redact(value) != value):
-        return SecretStr(value)
-    return value
+    return SecretStr(value) if isinstance(value, str) and depth > SHALLOW and compat.redact(value) != value else value
 
 
 def revealed(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from airflow_ipu import compat, links, settings
@@ -47,7 +48,7 @@ class IPUWorkloadOperator(IPURunOperator):
         self,
         *,
         image: str,
-        command: str | Sequence[Any] | None = None,
+        command: str | Sequence[Any] | EllipsisType | None = ...,
         ipus: int | str = 1,
         env: Mapping[str, Any] | None = None,
         poprun: PopRun | dict[str, Any] | None = None,
@@ -64,7 +65,7 @@ class IPUWorkloadOperator(IPURunOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.image = image
-        self.command = command
+        self.command = None if command is ... else command
         self.ipus = ipus
         self.env = env
         self.poprun = plain_data(poprun)
@@ -77,7 +78,8 @@ class IPUWorkloadOperator(IPURunOperator):
         self.fallback = plain_data(fallback)
         self.interactive_ttl = interactive_ttl
         self.ipu_pool = ipu_pool
-        self._has_command = command is not None
+        # A mapped task is built from rendered values, so there None is what an upstream task gave.
+        self._has_command = command is not ... and (command is not None or compat.is_unmapped(self))
 
     @classmethod
     def _own_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class JobRun:
     redact: Redact = str
     # The outcome that a trigger saved before it deleted the job with this UID, if any.
     load_handover: Callable[[str], Outcome | None] = lambda uid: None
+    forget_handover: Callable[[str], object] = lambda uid: None
     on_settled: Callable[[Outcome, budget.Step], None] = lambda outcome, step: None
 
     @property
@@ -92,7 +93,7 @@ class JobRun:
     def _handed_over(self, seen: Outcome | None) -> Outcome | None:
         """A trigger saves the outcome and then deletes the job, so whoever looks later sees less."""
         job = self.ledger.job
-        if self.ledger.outcome or not (job and job.uid) or (seen and seen.has_result):
+        if self.ledger.outcome or not (job and job.uid) or (seen and seen.is_whole):
             return None
         saved = self.load_handover(job.uid)
         # A retry is there to get past a failure that may pass.
@@ -132,6 +133,10 @@ class JobRun:
         if ledger.job and ledger.job.uid:
             view = await (await self.clusters.get(ledger.job.conn_id)).find(ledger.job)
             if view and (view.completed or not view.deleting_since):
+                saved = self.load_handover(view.uid)
+                if saved and saved.failure and saved.failure.code != "job_failed" and not view.deleting_since:
+                    # An earlier try gave up on the job but never deleted it, so it may yet do well.
+                    self.forget_handover(view.uid)
                 self._tell("submitted", f"Taking over {ledger.job}")
                 return self._watch()
             ledger.retiring, ledger.job, ledger.waiting_since = [*ledger.retiring, ledger.job], None, time.time()
@@ -195,6 +200,7 @@ class JobRun:
         body = self.plan.submission(self.choice, job.name, ledger, self.redact)
         try:
             job.uid = (await cluster.client.create(collection(job.namespace, job.kind), body))["metadata"]["uid"]
+            ledger.submitted = self.plan.summary(self.choice)
         except ApiError as error:
             message = self.redact(masked(explain(error), secrets_of(body)))
             if error.over_quota:
@@ -292,7 +298,8 @@ class JobRun:
         return outcome
 
     async def _publish(self, cluster: Cluster, job: JobRef) -> None:
-        serving, installation = self.plan.serving, self.ledger.owner.installation
+        assert self.ledger.submitted
+        serving, installation = self.ledger.submitted.serving, self.ledger.owner.installation
         assert serving
         name = serving.name or job.name
         self.ledger.url = services.url_of(await services.point_at(cluster, job, name, serving.port, installation))

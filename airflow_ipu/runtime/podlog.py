@@ -76,10 +76,11 @@ class PodLog:
         self._pod.log_read = True
 
     async def last_lines(self) -> list[str]:
-        if self._pod.gone or (self._from_start and self._pod.log_read) or len(self._tail) == TAIL_LINES:
+        has_them = (self._from_start and self._pod.log_read) or len(self._tail) == TAIL_LINES
+        if self._pod.gone or (has_them and not self._pod.held_by):
             return list(self._tail)
         reader, lines = LogReader(Cursor()), deque[str](maxlen=TAIL_LINES)
-        params = {"container": self._pod.container, "timestamps": "true", "tailLines": TAIL_LINES}
+        params = {"container": self._pod.held_by or self._pod.container, "timestamps": "true", "tailLines": TAIL_LINES}
         with contextlib.suppress(KubeError):
             async with self._client.open("GET", self._path, params, silence=LAST_READ_SECONDS) as content:
                 async for chunk in content.iter_any():

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import psutil
 
@@ -25,6 +25,7 @@ POD_FAULTS = ("evict", "preempt", "delete-pod", "lose-node", "fail-partition", "
 API_FAULTS = ("cut-api", "silence-api", "restart-api")
 # A folder is emptied only if it has this file. It holds the daemon's id, and is locked while that runs.
 MARKER = ".airflow-ipu-sandbox"
+DAEMON = "airflow_ipu.sandbox.daemon"
 
 
 def wait_for(
@@ -36,14 +37,6 @@ def wait_for(
             raise TimeoutError(f"Waited {seconds:g} s for {what}")
         time.sleep(every)
     return value
-
-
-def _lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class Sandbox:
@@ -62,14 +55,16 @@ class Sandbox:
         self.home.chmod(0o700)
         options = json.dumps({"ipus": ipus, "images": list(images), "crd": crd and str(crd), "attached": attached})
         with self._marker.open("a") as marker:
-            if not _lock(marker):
-                raise SandboxError(f"A sandbox is already up in {self.home}.")
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SandboxError(f"A sandbox is already up in {self.home}.") from None
             marker.truncate(0)
             for old in set(self.home.iterdir()) - {self._marker}:
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
             with (self.home / "sandbox.log").open("wb") as log:
                 self._process = process = subprocess.Popen(
-                    [sys.executable, "-m", "airflow_ipu.sandbox.daemon", self.home, options],
+                    [sys.executable, "-m", DAEMON, self.home, options],
                     stdin=subprocess.PIPE if attached else subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -167,12 +162,11 @@ class Sandbox:
         return done.stdout
 
     def _daemon(self) -> psutil.Process | None:
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError, psutil.NoSuchProcess),
-            self._marker.open() as marker,
-        ):
-            if not _lock(marker):
-                return psutil.Process(int(wait_for(marker.read, "the sandbox's process id", 20)))
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            process = psutil.Process(int(self._marker.read_text()))
+            # The id may have gone to a stranger since.
+            if process.cmdline()[2:4] == [DAEMON, str(self.home)]:
+                return process
         return None
 
     def _facts(self) -> dict[str, Any]:

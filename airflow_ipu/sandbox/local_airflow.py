@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 import httpx
 import psutil
+import tenacity
 from cryptography.fernet import Fernet
 
 from airflow_ipu.sandbox import warden
@@ -22,6 +23,7 @@ from airflow_ipu.sandbox.control_plane import free_port
 from airflow_ipu.sandbox.handle import wait_for
 
 PARSE_SECONDS = 90
+BUSY_SECONDS = 60
 COMPONENTS = {
     "api-server": [],
     "dag-processor": [],
@@ -131,22 +133,26 @@ class LocalAirflow:
 
     def api(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         """Airflow's REST API. None for a 404."""
-        for _ in range(4):
-            # A busy SQLite shows as a 500, with nothing changed.
-            if (response := self._http.request(method, f"/api/v2{path}", json=body, params=params)).status_code != 500:
-                break
+        # A busy SQLite shows as a 500, with nothing changed.
+        response = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda response: response.status_code == 500),
+            wait=tenacity.wait_random_exponential(0.1, max=2),
+            stop=tenacity.stop_after_delay(BUSY_SECONDS),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )(self._http.request, method, f"/api/v2{path}", json=body, params=params)
         if response.is_error and response.status_code != 404:
             raise SandboxError(f"{method} {path} got {response.status_code}: {response.text[:500]}")
         return response.json() if response.is_success and response.content else None
 
     def unpause(self, dag_id: str) -> None:
         try:
-            wait_for(lambda: self.api("GET", f"/dags/{dag_id}"), seconds=PARSE_SECONDS, every=0.5)
+            dag = wait_for(lambda: self.api("GET", f"/dags/{dag_id}"), seconds=PARSE_SECONDS, every=0.5)
         except TimeoutError:
             errors = self.api("GET", "/importErrors")["import_errors"]
             broken = "".join(f"\n{error['filename']} does not load: {error['stack_trace']}" for error in errors)
             raise SandboxError(f"Airflow has not found a DAG {dag_id} in {PARSE_SECONDS} s.{broken}") from None
-        self.api("PATCH", f"/dags/{dag_id}", {"is_paused": False})
+        if dag["is_paused"]:
+            self.api("PATCH", f"/dags/{dag_id}", {"is_paused": False})
 
     def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> DagRun:
         self.unpause(dag_id)

@@ -124,9 +124,9 @@ class Task:
             while True:
                 # Built anew from what was saved, as after a deferral.
                 ledger = budget.opened(self.saved and self.ledger, self.owner, self.timeout, time.time())
-                step = await JobRun(self.plan, ledger, clusters, save, audience, redact, self.handovers.get).step(
-                    outcome
-                )
+                step = await JobRun(
+                    self.plan, ledger, clusters, save, audience, redact, self.handovers.get, self.handovers.pop
+                ).step(outcome)
                 if not isinstance(step, Watch):
                     return step
                 self.before_wait(watch := Watch.model_validate_json(step.model_dump_json()))

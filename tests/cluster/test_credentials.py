@@ -154,7 +154,11 @@ def proxy():
     async def serve():
         server = await asyncio.start_server(tunnel, "127.0.0.1", 0)
         address.set_result(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        await asyncio.Event().wait()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*(each for each in others if each.cancel()), return_exceptions=True)
 
     server = Background(serve())
     yield address.result(30), tunnels

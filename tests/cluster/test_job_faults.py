@@ -5,7 +5,7 @@ import time
 import pytest
 
 from airflow_ipu.core.plan import plan_to_conclude
-from airflow_ipu.core.records import Failure
+from airflow_ipu.core.records import Failure, Outcome
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Killed
 from tests.support import GATED, apply, names, objects
@@ -53,6 +53,13 @@ def test_1_an_outcome_that_was_handed_over_outranks_the_deleted_job(task, ipu_sa
     assert (released.results, released.runs) == ([42], 1)
 
 
+def test_1_a_timeout_that_was_handed_over_does_not_condemn_a_job_that_went_on(task):
+    spared = task(f"{GATED}; : > $IPU_RESULT_FILE").hears("started")
+    spared.kill()
+    spared.handovers[spared.ledger.job.uid] = Outcome(goal="finished", failure=Failure(code="deadline", message="Late"))
+    assert (spared.retry().hears("Taking over").release().results, spared.runs) == ([None], 1)
+
+
 def test_a_job_that_replaces_a_lost_one_gets_its_own_time_to_start(task, ipu_sandbox, namespace):
     lost = task(GATED, timeouts={"partition": 3600}).hears("started")
     lost.kill()
@@ -66,7 +73,7 @@ def test_a_job_that_replaces_a_lost_one_gets_its_own_time_to_start(task, ipu_san
 def test_a_job_is_seen_through_after_its_arguments_went_bad(task, fault, code):
     spoilt = task(GATED).hears("started")
     spoilt.kill()
-    spoilt.plan = plan_to_conclude(spoilt.ledger.job, spoilt.ledger.submitted, spoilt.plan.options, "no such file")
+    spoilt.plan = plan_to_conclude(spoilt.ledger.job, spoilt.ledger.submitted, "no such file")
     spoilt.retry().hears("started", 2)
     outcome = (spoilt.fault(fault) if fault else spoilt.release()).outcome
     assert (outcome.failure and outcome.failure.code, spoilt.runs, spoilt.left_nothing) == (code, 1, True)

@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_ipu.runtime import podlog
-from tests.support import GATED, manifest
+from tests.support import GATED, IMAGE, manifest
 
 REPORT = "import json, os, sys; print('::ipu-result::' + json.dumps([sys.argv[1:], os.environ['VALUE']]))"
 
@@ -88,6 +88,29 @@ def test_a_manifest_keeps_kubernetes_expansion(task):
         "env": [{"name": "VALUE", "value": 7}],
     }
     assert task(manifest=job).results == [[["7", "$(VALUE)"], "7"]]
+
+
+def two_containers(first, second):
+    job = manifest()
+    job["spec"]["workers"]["template"]["spec"]["containers"] = [
+        {"name": "fetch", "image": IMAGE, "command": ["sh", "-c", first]},
+        {"name": "train", "image": IMAGE} | second,
+    ]
+    return job
+
+
+@pytest.mark.parametrize("first", ["echo fetched", "sleep 600"])
+def test_25_a_later_containers_failure_is_judged_by_its_own_log(task, first):
+    crash = {"command": ["sh", "-c", "sleep 1; echo 'Out of memory on tile 3'; exit 1"]}
+    failure = task(manifest=two_containers(first, crash)).failure
+    assert (failure.action, failure.last_lines) == ("fail", ["Out of memory on tile 3"])
+    assert "(container train) ended with exit code 1" in failure.message
+
+
+def test_18_a_later_container_that_cannot_start_times_out(task):
+    stuck = {"command": ["true"], "envFrom": [{"secretRef": {"name": "absent"}}]}
+    waiting = task(manifest=two_containers("sleep 600", stuck), timeouts={"pod_error": 2})
+    assert (waiting.failure.code, waiting.left_nothing) == ("start_timeout", True)
 
 
 def test_28_a_secret_that_the_job_prints_is_masked(task):

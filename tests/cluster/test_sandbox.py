@@ -94,6 +94,13 @@ def test_a_killed_sandbox_takes_its_processes_with_it(tmp_path):
         assert all_end(started)
 
 
+def test_down_spares_a_stranger_that_has_the_daemons_old_id(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        (tmp_path / MARKER).write_text(str(stranger.pid))
+        Sandbox(tmp_path).down()
+    assert stranger.returncode == 0
+
+
 def test_a_container_never_signals_a_group_that_has_ended(tmp_path, monkeypatch):
     async def run():
         container = Container({})

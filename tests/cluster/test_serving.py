@@ -111,3 +111,11 @@ def test_someone_elses_service_is_not_taken(task, ipu_sandbox, namespace):
     clashing = task(server(), port=8000, name="model")
     assert "choose another name" in clashing.failure.message
     assert clashing.left_nothing
+
+
+def test_a_service_points_at_the_port_that_its_job_was_given(task):
+    def redeploy(outcome):
+        service.plan.serving = service.plan.serving.model_copy(update={"port": 8001})
+
+    service = task(server(), port=8000, after_wait=redeploy)
+    assert ask(service) == "one"

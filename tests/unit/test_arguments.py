@@ -12,10 +12,20 @@ from hypothesis import given, strategies as st
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1PodTemplateSpec
 
 import airflow_ipu
-from airflow_ipu import Host, IPUCapacitySensor, IPUScaleOperator, IPUSpecError, IPUTrainingOperator, PopRun, Storage
+from airflow_ipu import (
+    Host,
+    IPUCapacitySensor,
+    IPUClusterError,
+    IPUScaleOperator,
+    IPUSpecError,
+    IPUTrainingOperator,
+    PopRun,
+    Storage,
+)
+from airflow_ipu.compat import AirflowSkipException
 from airflow_ipu.core.build import literal
 from airflow_ipu.core.naming import Owner
-from airflow_ipu.core.records import Ledger
+from airflow_ipu.core.records import Failure, Ledger, Outcome
 from airflow_ipu.sandbox.pod_setup import expand
 from tests.unit.test_properties import SEEDED
 
@@ -135,6 +145,22 @@ def test_an_argument_that_renders_to_none_does_not_take_its_default(name):
     setattr(operator, name, None)
     with pytest.raises(ValueError, match=f"{name}: is None"):
         operator._plan(operator._options(), OWNER, None)
+
+
+def test_a_mapped_command_of_none_is_refused_too(monkeypatch):
+    monkeypatch.setattr("airflow_ipu.compat.is_unmapped", lambda operator: True)
+    with pytest.raises(ValueError, match="command: is None"):
+        choice(command=None)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(("code", "error"), [("cluster", IPUClusterError), ("never_fits", AirflowSkipException)])
+def test_soft_fail_spares_no_deferred_sensor_an_error_of_the_cluster(code, error):
+    event = {"outcome": Outcome(goal="capacity", failure=Failure(code=code, message="no")).brief_json()}
+    with pytest.raises(error):
+        IPUCapacitySensor(task_id="free", ipus=1, soft_fail=True).resume_execution(
+            "execute_complete", {"event": event, "found": {}}, {}
+        )
 
 
 def test_a_lazy_sequence_arrives_as_json():

@@ -143,11 +143,14 @@ def test_a_rule_takes_ranges_of_exit_codes():
     assert [diagnose(pod, [], rules).action for pod in pods] == ["fail", "retry", "fail"]
 
 
-@pytest.mark.parametrize("word", ["Completed", "Failed"])
-def test_6_a_detached_jobs_grace_runs_from_its_end_without_a_completion_time(word):
-    job = JobView("job", "uid", 0, marks={HELD_ANNOTATION: "detached"}, word=word, status_written_at=model.T0)
-    looks = (is_orphan(job, Owner.nobody(), TaskFacts("success", "success"), model.T0 + late) for late in (60, 900))
-    assert [orphan for orphan, _ in looks] == [False, True]
+@pytest.mark.parametrize(
+    ("word", "policy", "grace"),
+    [("Completed", "OnFailure", 900), ("Failed", "Never", 900), ("Failed", "OnFailure", 3600)],
+)
+def test_6_a_detached_jobs_grace_runs_from_its_end_without_a_completion_time(word, policy, grace):
+    marks, task = {HELD_ANNOTATION: "detached"}, TaskFacts("success", "success")
+    job = JobView("job", "uid", 0, marks=marks, word=word, status_written_at=model.T0, restart_spec={"type": policy})
+    assert [is_orphan(job, Owner.nobody(), task, model.T0 + late)[0] for late in (grace - 1, grace)] == [False, True]
 
 
 def test_a_first_look_at_a_job_that_failed_long_ago():

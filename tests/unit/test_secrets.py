@@ -1,16 +1,22 @@
+import functools
 import json
+import uuid
 
 import pytest
+import yaml
+from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import ErrorResponse
 from hypothesis import given, strategies as st
 
-from airflow_ipu import settings
+from airflow_ipu import IPUJobOperator, IPUTrainingOperator, compat, settings
 from airflow_ipu.core.build import env_list
 from airflow_ipu.core.masking import masked, masked_result, secret_places, secrets_of
 from airflow_ipu.core.naming import SECRETS_ANNOTATION
 from airflow_ipu.hooks import cluster_config
+from airflow_ipu.operators.screening import mask_named_secrets, revealed
+from tests.support import manifest
 from tests.unit.test_properties import SEEDED
 
 
@@ -58,3 +64,37 @@ def test_an_outage_of_airflow_is_not_taken_for_absence(look_up, monkeypatch):
     monkeypatch.setattr("airflow_ipu.compat.set_variable", lambda *_: pytest.fail("the installation was overwritten"))
     with pytest.raises(AirflowRuntimeError):
         look_up()
+
+
+def deep(secret):
+    return {"spec": {"containers": [{"name": "main", "env": [{"name": "HF_TOKEN", "value": secret}]}]}}
+
+
+def job_with(secret, **spec):
+    return manifest(workers={"template": deep(secret)}, **spec)
+
+
+SHOWN = {
+    "an invalid text": lambda secret: {"manifest": yaml.safe_dump(job_with(secret, ipusPerJobInstance=3))},
+    "a saved job": lambda secret: {"manifest": job_with(secret) | {"metadata": {"annotations": {"a": secret}}}},
+    "a name of our own": lambda secret: {"env": {"MY_PRIVATEKEY": secret}},
+    "a long env": lambda secret: {"env": {"HF_TOKEN": secret, "Z": "z" * 5000}},
+    "a fallback": lambda secret: {"fallback": [{"env": {"HF_TOKEN": secret}, "pod_template": deep(secret + "2")}]},
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", SHOWN)
+def test_28_rendered_templates_show_no_secret(name):
+    secret, arguments = f"hf_{uuid.uuid4().hex}", SHOWN[name]("{{ params.it }}")
+    with DAG("dag"):
+        kind = IPUJobOperator if "manifest" in arguments else functools.partial(IPUTrainingOperator, image="python")
+        operator = kind(task_id="task", **arguments)
+    operator.render_template_fields({"params": {"it": secret}})
+    assert secret in str([revealed(getattr(operator, field)) for field in arguments])
+    assert secret not in str(task_runner._serialize_rendered_fields(operator))
+
+
+def test_the_name_of_a_mounted_secret_is_no_secret():
+    mask_named_secrets([{"secret": "hub-credentials"}])
+    assert compat.redact("hub-credentials") == "hub-credentials"
