@@ -77,7 +77,7 @@ class _JobSensor(_Sensor):
 
     def __init__(self, *, job: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.job = job
+        self.job = self._as_job(job)
 
 
 class IPUPartitionSensor(_JobSensor):

@@ -33,15 +33,19 @@ def ipu_sandbox(tmp_path_factory: pytest.TempPathFactory, ipu_sandbox_options: d
 
 
 @pytest.fixture(scope="session")
-def ipu_airflow_env(ipu_sandbox: Sandbox) -> dict[str, str]:
+def ipu_airflow_env() -> dict[str, str]:
     """Override it to add connections, Variables or settings."""
-    return {"AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection()}
+    return {}
 
 
 @pytest.fixture(scope="session")
 def ipu_airflow(
-    tmp_path_factory: pytest.TempPathFactory, ipu_dags_folder: Path, ipu_airflow_env: dict[str, str]
+    tmp_path_factory: pytest.TempPathFactory,
+    ipu_sandbox: Sandbox,
+    ipu_dags_folder: Path,
+    ipu_airflow_env: dict[str, str],
 ) -> Iterator[LocalAirflow]:
     """A real scheduler, triggerer and API server, whose default connection is the sandbox."""
-    with LocalAirflow(tmp_path_factory.mktemp("airflow"), ipu_dags_folder, ipu_airflow_env) as airflow:
+    env = {"AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(), **ipu_airflow_env}
+    with LocalAirflow(tmp_path_factory.mktemp("airflow"), ipu_dags_folder, env) as airflow:
         yield airflow

@@ -114,7 +114,7 @@ def chaos(seed):
         run.wait(1800)
         reaped = airflow.run("airflow_ipu", "reap").count("Deleted ")
         with contextlib.suppress(TimeoutError):
-            wait_for(lambda: sandbox.status()["free"] == 64, seconds=30)
+            wait_for(lambda: sandbox.status()["free"] == 64, timeout=30)
         wrong, held = audit(sandbox.journal(), run, monkey.asked), 64 - sandbox.status()["free"]
         states, runs = dict(Counter(task["state"] for task in run.tasks())), len(sandbox.journal("container_started"))
         print(f"Seed {seed}: {states} in {time.time() - began:.0f} s, under {dict(faults)}")

@@ -128,7 +128,7 @@ def logging_jobs(home):
         with contextlib.closing(Waiter(home, "logs", "default", len(jobs))) as waiter:
             wait_for(lambda: waiter.log.read_text().count("Running, attempt") == len(jobs))
             (home / "go").touch()
-            last = wait_for(lambda: len((now := waiter.measure())["events"]) == len(jobs) and now, seconds=600, every=2)
+            last = wait_for(lambda: len((now := waiter.measure())["events"]) == len(jobs) and now, timeout=600, every=2)
     with waiter.log.open() as log:
         lines = [tuple(line.split()[1:3]) for line in log if line.startswith("line ")]
     lost, repeated = 200 * LOG_LINES + FLOOD_LINES - len(set(lines)), len(lines) - len(set(lines))

@@ -37,8 +37,8 @@ def up(arguments: Namespace) -> None:
 
 
 def down(arguments: Namespace) -> None:
-    Sandbox(arguments.home).down()
-    arguments.say("The sandbox is down.")
+    sandbox = Sandbox(arguments.home)
+    arguments.say("The sandbox is down." if sandbox.down() else f"No sandbox was up in {sandbox.home}.")
 
 
 def status(arguments: Namespace) -> None:

@@ -96,7 +96,8 @@ class Client:
                 if isinstance(error, aiohttp.ClientConnectorError):
                     self._last_outage = time.monotonic()
                 # A response error's text would show the proxy's URL, with its password.
-                why = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
+                cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+                why = cause.message if isinstance(cause, aiohttp.ClientResponseError) else str(cause)
                 raise Unreachable(f"Cannot reach {credentials.server}: {why or type(error).__name__}") from None
 
     async def request(

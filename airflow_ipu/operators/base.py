@@ -115,6 +115,11 @@ class IPUBaseOperator(BaseOperator):
             try_id=str(ti.id),
         )
 
+    def _as_job(self, job: Any) -> Any:
+        if isinstance(job, BaseOperator):
+            raise IPUSpecError(f"Task {self.task_id}: job: got the operator {job.task_id} itself; pass its .output")
+        return job
+
     async def _job_ref(self, job: Any) -> JobRef:
         """A `job` argument: a name, or what an operator returned, which also says where the job is."""
         from airflow_ipu.core.records import JobRef

@@ -26,7 +26,7 @@ class _ExistingJobOperator(IPUBaseOperator):
 
     def __init__(self, *, job: Any, timeouts: Timeouts | dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.job = job
+        self.job = self._as_job(job)
         self.timeouts = plain_data(timeouts)
 
 

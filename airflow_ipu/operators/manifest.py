@@ -23,6 +23,17 @@ if TYPE_CHECKING:
     from airflow_ipu.core.plan import Plan
 
 
+def _size(source: Any) -> dict[str, Any]:
+    """As far as it can be read before rendering: a template elsewhere in the manifest does not matter."""
+    from airflow_ipu.core.manifest import as_data
+
+    try:
+        spec = (as_data(source) if isinstance(source, str) else source)["spec"]
+        return {"ipus": spec["ipusPerJobInstance"], "instances": spec["jobInstances"]}
+    except (InvalidSpec, LookupError, TypeError):
+        return {"ipus": None}
+
+
 class IPUJobOperator(IPURunOperator):
     """Runs an IPUJob from its manifest: a dict, YAML or JSON text, or a file's path. All are templated."""
 
@@ -37,15 +48,12 @@ class IPUJobOperator(IPURunOperator):
         self.ipu_pool = ipu_pool
         with spec_errors(self.task_id):
             options = self._options(parsing=True)
-            job = self._job(None) if is_known(self.manifest) else None
+            source = self._source(parsing=True)
+            job = self._job(source) if source is not None and is_known(source) else None
             if job:
                 self._plan_job(job, options, Owner.nobody())
-            size = (
-                {"ipus": job["spec"]["ipusPerJobInstance"], "instances": job["spec"]["jobInstances"]}
-                if job
-                else {"ipus": None}
-            )
-            claim_pool(self, {"ipu_pool": ipu_pool, **size})
+            if ipu_pool:
+                claim_pool(self, {"ipu_pool": ipu_pool, **_size(job or source)})
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -66,28 +74,29 @@ class IPUJobOperator(IPURunOperator):
                 mask_named_secrets(as_data(rendered))
         return rendered
 
-    def _job(self, context: Any) -> dict[str, Any] | None:
-        """The clean manifest. With no context, None for a file that is not there yet or that needs rendering."""
-        from airflow_ipu.core.manifest import clean_manifest, find_file, is_path, read_file
+    def _source(self, parsing: bool = False) -> Any:
+        """The manifest, or its file's unrendered text. While `parsing`, None if that file cannot be found yet."""
+        from airflow_ipu.core.manifest import find_file, is_path, read_file
 
         if not is_path(self.manifest):
-            return clean_manifest(revealed(self.manifest), settings.max_ipus())
+            return revealed(self.manifest)
         folders = [self.dag.folder, *(self.dag.template_searchpath or ())] if self.has_dag() else ["."]
-        if context is None and not find_file(self.manifest, folders):
-            return None
-        text = read_file(self.manifest, folders)
-        if context is None and not is_known(text):
-            return None
-        try:
-            rendered = text if context is None else self.render_template([text], context)[0]
-        except jinja2.TemplateError as error:
-            raise InvalidSpec(f"{self.manifest}: its template cannot be rendered: {error}") from None
-        return clean_manifest(rendered, settings.max_ipus(), origin=str(self.manifest))
+        return None if parsing and not find_file(self.manifest, folders) else read_file(self.manifest, folders)
+
+    def _job(self, source: Any) -> dict[str, Any]:
+        from airflow_ipu.core.manifest import clean_manifest, is_path
+
+        return clean_manifest(source, settings.max_ipus(), str(self.manifest) if is_path(self.manifest) else "manifest")
 
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
-        job = self._job(context)
-        assert job
-        return self._plan_job(job, options, owner)
+        from airflow_ipu.core.manifest import is_path
+
+        source = self._source()
+        try:
+            source = self.render_template([source], context)[0] if is_path(self.manifest) else source
+        except jinja2.TemplateError as error:
+            raise InvalidSpec(f"{self.manifest}: its template cannot be rendered: {error}") from None
+        return self._plan_job(self._job(source), options, owner)
 
     def _plan_job(self, job: dict[str, Any], options: RunOptions, owner: Owner) -> Plan:
         from airflow_ipu.core.plan import plan_manifest

@@ -16,8 +16,8 @@ def pool_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     ipus, instances = str(arguments.get("ipus", 1)), str(arguments.get("instances", 1))
     if not (ipus.isdecimal() and instances.isdecimal()):
         raise InvalidSpec(
-            "ipu_pool: slots are counted when the DAG is parsed, so ipus and instances must be plain numbers, and "
-            "a manifest neither templated nor mapped; or else give Airflow's own pool and pool_slots"
+            "ipu_pool: slots are counted when the DAG is parsed, so ipus and instances must be plain numbers, "
+            "neither templated nor mapped; or else give Airflow's own pool and pool_slots"
         )
     return {"pool": arguments["ipu_pool"], "pool_slots": max(int(ipus) * int(instances), 1)}
 

@@ -29,12 +29,12 @@ DAEMON = "airflow_ipu.sandbox.daemon"
 
 
 def wait_for(
-    condition: Callable[[], T | None], what: str = "the condition", seconds: float = 120, every: float = 0.1
+    condition: Callable[[], T | None], what: str = "the condition", timeout: float = 120, every: float = 0.1
 ) -> T:
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"Waited {seconds:g} s for {what}")
+            raise TimeoutError(f"Waited {timeout:g} s for {what}")
         time.sleep(every)
     return value
 
@@ -79,12 +79,13 @@ class Sandbox:
             )
         return self
 
-    def down(self) -> None:
+    def down(self) -> bool:
+        """Whether there was anything to stop."""
         if daemon := self._daemon():
             family = warden.family(daemon)
             daemon.terminate()
             with contextlib.suppress(TimeoutError, psutil.NoSuchProcess):
-                wait_for(lambda: daemon.status() == psutil.STATUS_ZOMBIE, seconds=20)
+                wait_for(lambda: daemon.status() == psutil.STATUS_ZOMBIE, timeout=20)
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
@@ -92,6 +93,7 @@ class Sandbox:
         if self._process:
             self._process.communicate()
             self._process = None
+        return daemon is not None
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -144,13 +145,28 @@ class LocalAirflow:
             raise SandboxError(f"{method} {path} got {response.status_code}: {response.text[:500]}")
         return response.json() if response.is_success and response.content else None
 
+    def _import_errors(self) -> dict[Path, str]:
+        errors = self.api("GET", "/importErrors")["import_errors"]
+        return {Path(self.env["AIRFLOW__CORE__DAGS_FOLDER"], each["filename"]): each["stack_trace"] for each in errors}
+
+    def _parsed(self, dag_id: str) -> Any:
+        if dag := self.api("GET", f"/dags/{dag_id}"):
+            return dag
+        for file, error in self._import_errors().items():
+            # Any other broken file is not this test's business.
+            if file.is_file() and re.search(rf"""DAG\(\s*(dag_id=)?["']{re.escape(dag_id)}["']""", file.read_text()):
+                raise SandboxError(f"{file} does not load: {error}")
+        return None
+
     def unpause(self, dag_id: str) -> None:
         try:
-            dag = wait_for(lambda: self.api("GET", f"/dags/{dag_id}"), seconds=PARSE_SECONDS, every=0.5)
+            dag = wait_for(lambda: self._parsed(dag_id), timeout=PARSE_SECONDS, every=0.5)
         except TimeoutError:
-            errors = self.api("GET", "/importErrors")["import_errors"]
-            broken = "".join(f"\n{error['filename']} does not load: {error['stack_trace']}" for error in errors)
-            raise SandboxError(f"Airflow has not found a DAG {dag_id} in {PARSE_SECONDS} s.{broken}") from None
+            found = ", ".join(each["dag_id"] for each in self.api("GET", "/dags", limit=100)["dags"]) or "none"
+            broken = "".join(f"\n{file} does not load: {error}" for file, error in self._import_errors().items())
+            raise SandboxError(
+                f"After {PARSE_SECONDS} s, Airflow has no DAG {dag_id}; it has {found}.{broken}"
+            ) from None
         if dag["is_paused"]:
             self.api("PATCH", f"/dags/{dag_id}", {"is_paused": False})
 
@@ -177,14 +193,16 @@ class DagRun:
     def state(self) -> str:
         return self.airflow.api("GET", self.path)["state"]
 
-    def wait(self, seconds: float = 300) -> str:
+    def wait(self, timeout: float = 300) -> str:
         """The run's final state."""
-        return wait_for(
-            lambda: ((state := self.state()) in ("success", "failed") and state) or None,
-            f"{self.dag_id} to end",
-            seconds,
-            every=1,
-        )
+        try:
+            wait_for(lambda: self.state() in ("success", "failed"), f"{self.dag_id} to end", timeout, every=1)
+        except TimeoutError as error:
+            states = (
+                f"{task['task_id']} is {task['state'] or 'unscheduled'} in pool {task['pool']}" for task in self.tasks()
+            )
+            raise TimeoutError(f"{error}: {'; '.join(dict.fromkeys(states))}") from None
+        return self.state()
 
     def tasks(self) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []

@@ -25,7 +25,6 @@ def ipu_airflow_env(ipu_sandbox):
     ipu_sandbox.configure(**FAST)
     ipu_sandbox.kubectl("create", "namespace", "shown")
     return ON_SCHEDULE | {
-        "AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(),
         "AIRFLOW_CONN_BROKEN": ipu_sandbox.connection(kube_config_path="/nowhere"),
         "AIRFLOW_VAR_DB_PASSWORD": SECRET,
         "AIRFLOW_VAR_HUB": TOKEN,

@@ -110,7 +110,7 @@ def test_5_and_7_triggerers_come_and_go(scene, airflow):
         wait_for(lambda: each.runs, f"the job of {each}")  # noqa: B023
     airflow.processes["triggerer"].terminate()
     with contextlib.suppress(TimeoutError):
-        wait_for(lambda: airflow.processes["triggerer"].poll() is not None, seconds=5)
+        wait_for(lambda: airflow.processes["triggerer"].poll() is not None, timeout=5)
     airflow.kill("triggerer")
     airflow.start("triggerer")
     goes_on()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,12 +29,16 @@ for name in ("asked", "unasked"):
 OWNER = """
 import sys
 from pathlib import Path
-from airflow_ipu.testing import LocalAirflow
+from airflow_ipu.testing import LocalAirflow, SandboxError
 
 with LocalAirflow(Path("airflow").resolve(), Path("dags").resolve()) as airflow:
     state = airflow.trigger("asked").wait()
     runs = airflow.api("GET", "/dags/~/dagRuns")["total_entries"]
     print(state, runs, airflow.api("GET", "/dags/unasked")["is_paused"], flush=True)
+    try:
+        airflow.trigger("broken")
+    except SandboxError as error:
+        print(repr(str(error)), flush=True)
     sys.stdin.read()
 """
 
@@ -97,7 +102,7 @@ def test_a_killed_sandbox_takes_its_processes_with_it(tmp_path):
 def test_down_spares_a_stranger_that_has_the_daemons_old_id(tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         (tmp_path / MARKER).write_text(str(stranger.pid))
-        Sandbox(tmp_path).down()
+        assert "No sandbox was up" in cli("sandbox", "down", "--home", tmp_path).stdout
     assert stranger.returncode == 0
 
 
@@ -129,9 +134,11 @@ def test_the_stand_in_controller_refuses_a_cluster_with_another_operator(ipu_san
 def test_the_local_airflow_runs_only_what_is_triggered_and_ends_with_its_owner(tmp_path):
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags/daily.py").write_text(DAGS)
+    (tmp_path / "dags/broken.py").write_text('from airflow.sdk import DAG\nDAG("broken", schedule=1 / 0)')
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", OWNER], cwd=tmp_path, **pipes) as owner:
         assert owner.stdout.readline().split() == ["success", "1", "True"]
+        assert re.match(r".\S+broken.py does not load.*ZeroDivisionError", owner.stdout.readline())
         started = family(psutil.Process(owner.pid))
         owner.kill()
     assert len(started) > 4

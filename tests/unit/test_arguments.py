@@ -27,6 +27,7 @@ from airflow_ipu.core.build import literal
 from airflow_ipu.core.naming import Owner
 from airflow_ipu.core.records import Failure, Ledger, Outcome
 from airflow_ipu.sandbox.pod_setup import expand
+from tests.support import manifest
 from tests.unit.test_properties import SEEDED
 
 OWNER = Owner(installation="i", dag_id="dag", run_id="run", task_id="train")
@@ -103,6 +104,8 @@ def test_partial_sensors_and_scaling_are_checked_too():
             IPUCapacitySensor(task_id="b", ipus=5)
         with pytest.raises(IPUSpecError, match="instances"):
             IPUScaleOperator(task_id="c", job="job", instances=-1)
+        with pytest.raises(IPUSpecError, match=r"pass its \.output"):
+            airflow_ipu.IPUJobSensor(task_id="d", job=training())
 
 
 def test_a_setting_raises_the_ceiling(monkeypatch):
@@ -123,6 +126,19 @@ def test_a_pool_slot_for_each_ipu():
     assert [(each.pool, each.pool_slots) for each in operators] == [("ipus", 12), ("ipus", 4), ("ipus", 2), ("ipus", 2)]
 
 
+@pytest.mark.parametrize("form", ["dict", "text", "file"])
+def test_a_templated_manifest_takes_slots_if_its_size_is_plain(form, tmp_path):
+    def operator(ipus):
+        job = manifest("train {{ ds }}", ipusPerJobInstance=ipus, jobInstances=2)
+        (file := tmp_path / "job.json").write_text(text := json.dumps(job))
+        given = {"dict": job, "text": text, "file": file}[form]
+        return airflow_ipu.IPUJobOperator(task_id="job", manifest=given, ipu_pool="ipus")
+
+    assert operator("4").pool_slots == 8
+    with pytest.raises(IPUSpecError, match="must be plain numbers"):
+        operator("{{ params.ipus }}")
+
+
 def test_a_mapped_tasks_slots_follow_overrides_and_only_its_own_arguments():
     @task.ipu(ipus=2)
     def function(x):
@@ -134,7 +150,7 @@ def test_a_mapped_tasks_slots_follow_overrides_and_only_its_own_arguments():
             function.expand(x=[1]).operator,
             function.override(ipus=8).expand(x=[1]).operator,
         ]
-        with pytest.raises(IPUSpecError, match="neither templated nor mapped"):
+        with pytest.raises(IPUSpecError, match="must be plain numbers"):
             airflow_ipu.IPUJobOperator.partial(task_id="b")
     assert [(each.pool, each.pool_slots) for each in operators] == [("ipus", 1), ("ipus", 2), ("ipus", 8)]
 
