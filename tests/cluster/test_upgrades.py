@@ -7,8 +7,10 @@ import pytest
 
 from airflow_ipu import state
 from airflow_ipu.core.history import History
-from airflow_ipu.core.naming import owner_of, stamped
+from airflow_ipu.core.naming import SERVICE_LABEL, owner_of, stamped
+from airflow_ipu.core.reaping import TaskFacts, is_orphan
 from airflow_ipu.core.records import FORMAT, Ledger, Outcome, Watch
+from airflow_ipu.core.snapshot import read_job
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.story import Audience
 from tests.cluster.harness import Task, config_of, on_cluster
@@ -33,7 +35,8 @@ def test_names_labels_and_folders_are_unchanged(golden):
 
 
 def test_records_open_whole(golden):
-    for name, kind in {"ledger": Ledger, "closed_ledger": Ledger, "history": History, "outcome": Outcome}.items():
+    ledgers = dict.fromkeys(("ledger", "closed_ledger", "service_ledger"), Ledger)
+    for name, kind in (ledgers | {"history": History, "outcome": Outcome}).items():
         assert contains(kind.model_validate(golden[name]).model_dump(), golden[name]), name
 
 
@@ -42,6 +45,13 @@ def test_every_record_names_its_format_and_a_later_one_is_refused():
         assert json.loads(record.brief_json())["format"] == FORMAT
         with pytest.raises(ValueError, match="format"):
             record.model_validate(record.model_dump() | {"format": FORMAT + 1})
+
+
+def test_a_service_keeps_its_name_and_lifetime(golden):
+    service = read_job({"metadata": golden["service_metadata"]})
+    owner, ended = owner_of(service.marks), TaskFacts("success", "success")
+    assert service.mark(SERVICE_LABEL) == "digits"
+    assert [is_orphan(service, owner, ended, service.created_at + age)[0] for age in (3000, 4000)] == [False, True]
 
 
 def test_triggers_inflate(golden):
