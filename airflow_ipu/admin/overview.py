@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
-from airflow_ipu.lifecycle.history import History
+from airflow_ipu.lifecycle.history import history_from
 from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
 from airflow_ipu.lifecycle.rules import diagnose
@@ -42,10 +42,7 @@ def describe(
     look_up: Callable[[Owner], TaskFacts | None],
     now: float,
 ) -> Row:
-    history = History()
-    history.see_job(job, now)
-    for pod in pods:
-        history.see_pod(pod, job, now)
+    history = history_from(job, pods, now)
     instances, earlier = Instances(job, history), job.metadata.get(RESTARTS_ANNOTATION) or ""
     state, reason = _state(job, instances)
     placed = job.instances and max(sum(bool(instance.latest) for instance in instances), 1)

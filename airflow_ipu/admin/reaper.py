@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from airflow_ipu.kinds import KINDS
-from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kinds.base import JobPhase, JobStatus
+from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_orphan, owner_in
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime import removal
 from airflow_ipu.runtime.cluster import Cluster
 from airflow_ipu.runtime.store import OUTCOME_PREFIX, STATE_PREFIX
-from airflow_ipu.spec.naming import INSTALLATION_LABEL, Owner, TaskRef, installation_label
+from airflow_ipu.spec.naming import INSTALLATION_LABEL, RETAINED_ANNOTATION, Owner, TaskRef, installation_label
 
 LookUp = Callable[[TaskRef], TaskFacts | None]
 
@@ -62,14 +63,25 @@ async def _judge(
         return False, "cannot tell: it carries a task's labels, but no task gave it this name"
     try:
         task = look_up(owner)
-        orphan, why = is_orphan(status, task, time.time())
+        orphan, why = is_orphan(await _by_its_pods(cluster, job, status), task, time.time())
     except Exception as error:
         return False, f"cannot tell: {type(error).__name__}: {error}"
     if not orphan:
         return False, why
     # A task retains its job just before it ends, so the job is read again after the task's state.
     fresh = await cluster.find(job)
-    return is_orphan(fresh, task, time.time()) if fresh else (False, "it has gone")
+    return is_orphan(await _by_its_pods(cluster, job, fresh), task, time.time()) if fresh else (False, "it has gone")
+
+
+async def _by_its_pods(cluster: Cluster, job: JobRef, status: JobStatus) -> JobStatus:
+    """A sidecar keeps a controller from ever saying that a detached job has ended."""
+    if status.ended or status.metadata.get(RETAINED_ANNOTATION) != "detached":
+        return status
+    instances = Instances(status, await cluster.history_of(job, status))
+    if not instances or instances.running or not all(instance.deciding for instance in instances):
+        return status
+    phase = JobPhase.COMPLETED if all(instance.succeeded for instance in instances) else JobPhase.FAILED
+    return replace(status, phase=phase, status_written_at=max(pod.ended_at or 0 for pod in instances.deciding))
 
 
 def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from pydantic import Field
@@ -172,6 +173,15 @@ class History(Stored):
         for run in self.pods.values():
             if not run.ended and run.stop_due_at is not None and now >= run.stop_due_at + STOP_SLACK:
                 run.ended_at, run.cut_short = run.stop_due_at, True
+
+
+def history_from(job: JobStatus, pods: Iterable[PodStatus], now: float) -> History:
+    """Of a job that is looked at only once."""
+    history = History()
+    history.see_job(job, now)
+    for pod in pods:
+        history.see_pod(pod, job, now)
+    return history
 
 
 def _see_containers(run: PodRun, pod: PodStatus, job: JobStatus, now: float) -> ContainerStatus:

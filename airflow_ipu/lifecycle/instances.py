@@ -31,6 +31,11 @@ class Instance:
         return max(sum(1 + pod.restarts_in_place for pod in pods) for pods in self._deciding_roles)
 
     @property
+    def was_disrupted(self) -> bool:
+        """In an attempt before the latest."""
+        return any(pod.cut_short or pod.vanished for pods in self.roles.values() for pod in pods[:-1])
+
+    @property
     def succeeded(self) -> bool:
         return all(pods and pods[-1].succeeded for pods in self._deciding_roles)
 

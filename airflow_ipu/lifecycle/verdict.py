@@ -158,7 +158,11 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         pod = first_to_fail(failed)
         cause, failed_at = _cause(pod, job, wait), max(each.ended_at or 0 for each in (*failed, *instances.deciding))
         disrupted = pod.vanished or (cause.action == "restart" and (pod.cut_short or pod.gone))
-        restart = job.kind.expected_restart(job, max(instances.of(pod).attempts, 1), pod.exit_code, disrupted)
+        instance = instances.of(pod)
+        restart = job.kind.expected_restart(job, max(instance.attempts, 1), pod.exit_code, disrupted)
+        # A pod that was disrupted earlier may have been replaced outside the policy, which then has a restart left.
+        if restart is Restart.NONE and instance.was_disrupted and job.policy.limit and not job.finished_at:
+            restart = Restart.POSSIBLE
     elif job.ended and not instances.running and (history.admitted_at or job.has_run):
         message = f"{wait.job} is {job.status_text} ({job.message}), and no pod is left to say why."
         cause, failed_at = Failure(code="job_failed", reason=job.status_text, message=message), history.status_since
@@ -282,7 +286,8 @@ def _job_going(job: JobStatus, wait: waits.JobGone, now: float) -> Verdict:
 
 def _pods_going(history: History, wait: waits.JobGone, now: float) -> Verdict:
     """Pods outlive their job by their grace period, and must not share a checkpoint folder with a successor."""
-    live = (pod for pod in history.pods.values() if not pod.ended and pod.started_at)
+    # One that has not been reported as running may have started all the same.
+    live = (pod for pod in history.pods.values() if not pod.ended)
     ends = (pod.stop_due_at + STOP_SLACK if pod.stop_due_at else wait.since + COLLECTOR_LAG for pod in live)
     until = max(ends, default=0)
     return Pending("waiting", until=until) if now < until else Reached()

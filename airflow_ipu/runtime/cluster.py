@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,16 @@ from operator import attrgetter
 from typing import Any, Protocol, Self, TypeVar
 from urllib.parse import quote
 
-from airflow_ipu.kinds import KINDS, Observed, needles, observe
+from airflow_ipu.kinds import KINDS, POD, Observed, needles, observe
 from airflow_ipu.kinds.base import JobKind, JobStatus
 from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import ApiError, CredentialsError, KubeError
 from airflow_ipu.kube.informer import Informer
+from airflow_ipu.lifecycle.history import History, history_from
 from airflow_ipu.lifecycle.records import Failure, JobRef
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE, Capacity, VipuProxy
+from airflow_ipu.spec.naming import JOB_LABEL
 
 
 class NoConnection(CredentialsError):
@@ -107,6 +110,12 @@ class Cluster:
             if error.status != 404:
                 raise
             return []  # The cluster does not have this kind.
+
+    async def history_of(self, job: JobRef, status: JobStatus, patience: float | None = None) -> History:
+        """What one look at the job's labelled pods shows."""
+        path, selector = collection(job.namespace, "Pod"), f"{JOB_LABEL}={job.name}"
+        found = [observe(POD, raw) async for raw in self.client.items(path, patience, labelSelector=selector)]
+        return history_from(status, [each.pod for each in found if each and each.pod], time.time())
 
     async def capacity_for(self, kind: JobKind) -> Capacity | None:
         return await self.vipu.capacity_if_known() if kind.uses_partitions else None

@@ -42,6 +42,8 @@ async def remove(cluster: Cluster, job: JobRef) -> JobRef | None:
     """Deletes the job. Returns it, with its UID, unless nothing of it is left to wait for."""
     if status := await delete(cluster, job):
         return job.beside(job.name, status.uid)
-    running = {"labelSelector": f"{JOB_LABEL}={job.name}", "fieldSelector": "status.phase=Running"}
-    pods = job.uid and (await cluster.client.request("GET", collection(job.namespace, "Pod"), running))["items"]
-    return job if pods else None
+    if job.uid is None:
+        return None
+    pods = cluster.client.items(collection(job.namespace, "Pod"), labelSelector=f"{JOB_LABEL}={job.name}")
+    phases = {pod.get("status", {}).get("phase") async for pod in pods}
+    return job if phases - {"Succeeded", "Failed"} else None

@@ -173,7 +173,9 @@ class Audit:
     def after_reaping(self):
         left = self._left()
         for job, retained in left:
-            if retained != "service" and not (retained and self.scenario.keep != "never"):
+            # With a sidecar the controller says nothing, and a removed pod looks like one that is yet to come.
+            is_unclear = self.scenario.readings.injects_sidecar and any(not run.exists for run in self._runs(job))
+            if retained != "service" and not (retained and (self.scenario.keep != "never" or is_unclear)):
                 self._wrong(f"leak: {job.name} outlasted the reaper")
         services = [job.name for job, retained in left if retained == "service"]
         all_well = all(task.state == "success" for task in self.world.tasks)

@@ -18,18 +18,19 @@ def test_every_small_case_and_some_seeds_keep_the_promises():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_a_pod_that_comes_and_goes_while_the_watch_is_stalled_is_not_waited_for():
-    done = simulate("--first", 19664, "--seeds", 1)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_a_frozen_worker_spares_the_job_that_a_later_try_made_under_its_name():
-    done = simulate("--first", 53235, "--seeds", 1)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_a_pod_first_known_from_its_events_has_its_result_read_when_it_turns_up():
-    done = simulate("--first", 77190, "--seeds", 1)
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(19664, id="a pod comes and goes while the watch is stalled"),
+        pytest.param(53235, id="a frozen worker meets a later try's job under its own job's name"),
+        pytest.param(77190, id="a pod is first known from its events"),
+        pytest.param(45428, id="a pod is starting when its job is replaced"),
+        pytest.param(47497, id="a sidecar outlives a detached job's work"),
+        pytest.param(91673, id="an evicted pod was replaced outside the policy"),
+    ],
+)
+def test_a_seed_that_once_found_a_fault(seed):
+    done = simulate("--first", seed, "--seeds", 1)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

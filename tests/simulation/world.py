@@ -63,7 +63,8 @@ class World:
         process, fault = asyncio.get_running_loop(), None
         if not process.dead:
             fault, self.steps = self.scenario.faults_at_steps.get(self.steps), self.steps + 1
-        if fault and not self._is_over:
+        fault = None if self._is_over else fault
+        if fault:
             self._inflict(fault, process, f"at step {self.steps - 1} ({process.name}: {what})")
         await asyncio.sleep(0.004)
         if process.dead:
