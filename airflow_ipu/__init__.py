@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         IPUCodeError as IPUCodeError,
         IPUError as IPUError,
         IPUFatalJobError as IPUFatalJobError,
+        IPUFatalTimeoutError as IPUFatalTimeoutError,
         IPUInterruptedError as IPUInterruptedError,
         IPUJobDeletedError as IPUJobDeletedError,
         IPUJobError as IPUJobError,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         Mount as Mount,
         Placement as Placement,
         PopRun as PopRun,
+        Progress as Progress,
         RestartPolicy as RestartPolicy,
         Storage as Storage,
         Timeouts as Timeouts,
@@ -52,10 +54,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "spec.code": "Code",
-    "spec.options": "FailureRule Fallback Host Mount Placement PopRun RestartPolicy Storage Timeouts",
+    "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress RestartPolicy Storage Timeouts",
     "lifecycle.rules": "DEFAULT_FAILURE_RULES",
     "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
-    "IPUCodeError IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",
+    "IPUCodeError IPUFatalTimeoutError IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",
     "operators.existing": "IPUDeleteOperator IPUScaleOperator",
     "operators.manifest": "IPUJobOperator",
     "operators.reap": "IPUReapOperator",

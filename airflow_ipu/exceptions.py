@@ -43,6 +43,10 @@ class IPUTimeoutError(IPUError):
     """One of `timeouts`, or `execution_timeout`, passed."""
 
 
+class IPUFatalTimeoutError(IPUTimeoutError, AirflowFailException):
+    """`timeouts.run` passed, or the job kept hanging without reaching a new step."""
+
+
 class IPUInterruptedError(IPUError):
     """The worker got SIGTERM: a user's cancel, or a drain."""
 
@@ -73,7 +77,7 @@ def error_for(failure: Failure) -> AirflowException:
             "no_code": IPUCodeError,
             "never_fits": IPUCapacityError,
         }
-        return kinds.get(failure.code, IPUTimeoutError)(message)
+        return kinds.get(failure.code, IPUFatalTimeoutError if failure.is_final else IPUTimeoutError)(message)
     kind = IPUFatalJobError if failure.action == "fail" else IPUJobError
     error = kind(message)
     error.pod, error.exit_code, error.reason = failure.pod, failure.exit_code, failure.reason

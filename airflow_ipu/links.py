@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 from airflow.sdk import BaseOperatorLink
 
@@ -36,6 +36,11 @@ def task_page_url(ti: Any) -> str:
     index = -1 if ti.map_index is None else ti.map_index
     query = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": index, "open": "tab"}
     return f"{base}/ipu/task?{urlencode(query)}"
+
+
+def service_url(url: str, ti: Any) -> str:
+    """A browser cannot open a name of the cluster's own DNS. The task's tab says how to reach it."""
+    return task_page_url(ti) if (urlsplit(url).hostname or "").endswith(".svc") else url
 
 
 def tensorboard_url(folder: str) -> str:

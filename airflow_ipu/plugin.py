@@ -29,10 +29,13 @@ class _LazyApp:
         await app(scope, receive, send)
 
 
-def _icon(colour: str) -> str:
-    chip = "M6 6h12v12H6zM10 10h4v4h-4zM9 2v4m6-4v4M9 18v4m6-4v4M2 9h4m-4 6h4m12-6h4m-4 6h4"
-    path = f'<path d="{chip}" fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round"/>'
-    return "data:image/svg+xml," + quote(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24">{path}</svg>')
+def _icon() -> str:
+    """It has a ground of its own, since the menu's changes with the theme and when the item is selected."""
+    chip = "M8 8h8v8H8zM10.5 4.5v3m3-3v3m-3 9v3m3-3v3M4.5 10.5h3m-3 3h3m9-3h3m-3 3h3"
+    ground = '<rect width="24" height="24" rx="5" fill="#d9534a"/>'
+    path = f'<path d="{chip}" fill="none" stroke="#fff" stroke-width="1.6" stroke-linejoin="round"/>'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24">{ground}{path}</svg>'
+    return "data:image/svg+xml," + quote(svg)
 
 
 class IPUPlugin(AirflowPlugin):
@@ -44,15 +47,15 @@ class IPUPlugin(AirflowPlugin):
             "href": f"{ROOT}/jobs",
             "destination": "nav",
             "url_route": "ipus",
-            "icon": _icon("#7385a3"),
-            "icon_dark_mode": _icon("#e2e8f0"),
+            "icon": _icon(),
+            "icon_dark_mode": _icon(),
         },
         {
             "name": "IPU",
             "href": f"{ROOT}/task?dag_id={{DAG_ID}}&run_id={{RUN_ID}}&task_id={{TASK_ID}}&map_index={{MAP_INDEX}}",
             "destination": "task_instance",
             "url_route": "ipu",
-            "icon": _icon("#7385a3"),
-            "icon_dark_mode": _icon("#e2e8f0"),
+            "icon": _icon(),
+            "icon_dark_mode": _icon(),
         },
     ]

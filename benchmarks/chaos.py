@@ -5,6 +5,7 @@ A seed fixes the order of the faults and the dice that choose their victims, but
 
 import contextlib
 import json
+import math
 import random
 import signal
 import sys
@@ -121,6 +122,13 @@ def audit(journal, run, asked):
     return wrong
 
 
+def ipu_seconds(journal):
+    signs = {"partition_made": -1, "partition_freed": 1}
+    return math.fsum(
+        signs[entry["event"]] * entry["at"] * entry["ipus"] for entry in journal if entry["event"] in signs
+    )
+
+
 def chaos(seed):
     with rig(**SETTINGS) as (sandbox, airflow):
         began, run = time.time(), airflow.trigger("chaos")
@@ -146,6 +154,13 @@ def chaos(seed):
         for key in {*left, *monkey.cancelled_while}:
             fate = "left to the reaper" if key in left else "deleted"
             print(f"  {key}: cancelled while {monkey.cancelled_while.get(key, 'never')}; {fate}", flush=True)
+        reported = 3600 * json.loads(airflow.run("airflow_ipu", "usage", "--since", "1d", "--json"))["ipu_hours"]
+        journalled = ipu_seconds(sandbox.journal())
+        print(
+            f"  Usage: {reported:.0f} IPU-seconds reported, {journalled:.0f} held ({reported / journalled - 1:+.2%})",
+            flush=True,
+        )
+        assert abs(reported / journalled - 1) <= 0.02
         assert not held
         assert not any(wrong.values()), dict(monkey.asked)
 

@@ -23,4 +23,6 @@ spec:
                 print("::ipu-result::" + json.dumps(os.environ["GREETING"].upper()))
             env:
               - name: GREETING
-                value: "{{ params.greeting }}"
+                # A block holds any text, quotes and all. Kubernetes would expand $(NAME), unless $ is doubled.
+                value: |2-
+                  {{ params.greeting | string | replace("$", "$$") | indent(18) }}

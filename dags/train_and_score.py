@@ -1,8 +1,8 @@
-"""Trains a model that crashes once and resumes from its checkpoint, then scores it in shards."""
+"""Trains a model that crashes once and hangs once, resuming from its checkpoint each time, then scores it in shards."""
 
 from airflow.sdk import DAG, task
 
-from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator, RestartPolicy, Storage
+from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator, Progress, RestartPolicy, Storage
 
 JOB = {
     "deferrable": True,
@@ -16,7 +16,9 @@ with DAG("ipu_train_and_score", default_args=JOB, doc_md=__doc__):
         task_id="train",
         ipus=16,
         command="python train.py",
-        env={"CRASH_AFTER_EPOCH": 3},
+        env={"CRASH_AFTER_EPOCH": 3, "HANG_AT_STEP": 46, "STEP_SECONDS": 0.15},
+        progress=Progress(pattern=r"step (?P<step>\d+) loss (?P<loss>\S+)", total=60, stall_after=10),
+        labels={"team": "vision"},
         restart_policy=RestartPolicy(type="OnFailure", back_off_limit=3),
     )
     model = "{{ ti.xcom_pull('train', key='checkpoint_dir') }}"

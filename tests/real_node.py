@@ -254,3 +254,27 @@ def test_a_mount_of_one_key_and_a_read_only_one(real, ipu_sandbox, tmp_path):
     mounts = [{"config_map": "settings", "path": "/etc/b.json", "sub_path": "b.json", "read_only": True}]
     command = "! touch /etc/b.json && cat /etc/b.json > $IPU_RESULT_FILE"
     assert Task(ipu_sandbox, "default", tmp_path, command, mounts=mounts, **real).start().results == [2]
+
+
+def test_63_hangs_are_caught_on_time_and_a_bar_is_no_hang(real, ipu_sandbox, tmp_path):
+    """The delays are printed, and not asserted, since they depend on the machine."""
+    steps, lead = {"pattern": r"step (?P<step>\d+)"}, "trap 'exit 0' TERM; echo step 1; echo step 2"
+    bar = r"for step in $(seq 12); do printf '%17000s\rstep %s\r' '' $step; sleep 1; done"
+    cases = {
+        "silence": (f"{lead}; sleep 600 & wait", {"timeouts": {"silence": 6}}),
+        "stall_after": (f"{lead}; while sleep 0.5; do echo step 2; done", {"progress": steps | {"stall_after": 6}}),
+        "start_within": ("trap 'exit 0' TERM; sleep 600 & wait", {"progress": {"start_within": 6}}),
+        "run": (f"{lead}; sleep 600 & wait", {"timeouts": {"run": 6}}),
+        "bar": (bar, {"timeouts": {"silence": 6}, "progress": steps | {"stall_after": 6}}),
+    }
+    tasks = {
+        name: Task(ipu_sandbox, "default", tmp_path, command, restart_policy="Never", **limits, **real).start()
+        for name, (command, limits) in cases.items()
+    }
+    assert (tasks["bar"].results, tasks.pop("bar").ledger.totals.facts["metrics"]) == ([None], {"step": 12})
+    for name, task in tasks.items():
+        assert f".{name})" in task.failure.message
+        began = next(
+            moment.at for moment in task.ledger.story if moment.stage == ("partition" if name == "run" else "running")
+        )
+        print(f"{name}: deleted {task.ledger.usage[0].seen_at - began - 6:.1f} s after its limit")

@@ -33,6 +33,12 @@ class Row:
     run_id: str | None = None
     task_id: str | None = None
     map_index: int = -1
+    accelerator: str = "ipu"
+    # As its task last saved them.
+    step: float | None = None
+    total: float | None = None
+    due_at: float | None = None
+    silent_since: float | None = None
 
 
 def describe(
@@ -59,12 +65,23 @@ def describe(
         restarts=job.restart_count + (int(earlier) if earlier.isdecimal() else 0),
         service=job.metadata.get(SERVICE_LABEL),
         kept=job.metadata.get(RETAINED_ANNOTATION) == "kept",
+        accelerator=job.accelerator,
     )
     if owner:
         row.dag_id, row.run_id, row.task_id, row.map_index = owner.dag_id, owner.run_id, owner.task_id, owner.map_index
         orphan, why = is_orphan(job, look_up(owner), now)
         row.orphan = why if orphan and not job.deleting_since else None
     return row
+
+
+def credit_partitions_in_making(rows: list[Row], used_in_namespace: int) -> None:
+    """A job holds its IPUs before its status says so. The V-IPU proxy's count for the namespace shows that."""
+    unexplained = used_in_namespace - sum(row.ipus_held for row in rows)
+    for row in sorted(rows, key=lambda row: row.created_at):
+        wanted = row.devices * row.instances
+        if row.state == "waiting" and row.accelerator == "ipu" and not row.ipus_held and 0 < wanted <= unexplained:
+            row.state, row.reason, row.ipus_held = "starting", "Its partition is being made", wanted
+            unexplained -= wanted
 
 
 def _state(job: JobStatus, instances: Instances) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from airflow_ipu.kinds import KINDS
@@ -13,7 +13,8 @@ from airflow_ipu.kinds.base import JobPhase, JobStatus
 from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_orphan, owner_in
 from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import removal
+from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.runtime import accounting, removal
 from airflow_ipu.runtime.cluster import Cluster
 from airflow_ipu.runtime.store import OUTCOME_PREFIX, STATE_PREFIX
 from airflow_ipu.spec.naming import INSTALLATION_LABEL, RETAINED_ANNOTATION, Owner, TaskRef, installation_label
@@ -27,6 +28,7 @@ class Variables(NamedTuple):
     keys: Callable[[str], list[str]]
     get: Callable[[str], str | None]
     delete: Callable[[str], None]
+    set: Callable[[str, str, str], None]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Finding:
     job: JobRef
     orphan: bool
     why: str
+    # What it had held, if it was deleted.
+    usage: list[JobUsage] = field(default_factory=list)
 
     def line(self, dry_run: bool) -> str:
         verb = "Kept" if not self.orphan else "Would delete" if dry_run else "Deleted"
@@ -48,9 +52,9 @@ async def reap(cluster: Cluster, place: JobRef, installation: str, look_up: Look
         for status in await cluster.labelled(like, f"{INSTALLATION_LABEL}={installation_label(installation)}"):
             job = like.beside(status.name, status.uid)
             orphan, why = await _judge(cluster, job, status, owner_in(status, installation), look_up)
+            findings.append(finding := Finding(job, orphan, why))
             if orphan and not dry_run:
-                await removal.delete(cluster, job)
-            findings.append(Finding(job, orphan, why))
+                await removal.delete(cluster, job, account=accounting.collecting(finding.usage))
     return findings
 
 
@@ -84,6 +88,11 @@ async def _by_its_pods(cluster: Cluster, job: JobRef, status: JobStatus) -> JobS
     return replace(status, phase=phase, status_written_at=max(pod.ended_at or 0 for pod in instances.deciding))
 
 
+def account_for(findings: list[Finding], variables: Variables) -> None:
+    for usage in (usage for finding in findings for usage in finding.usage):
+        variables.set(accounting.key_of(usage), usage.brief_json(), accounting.USAGE_DESCRIPTION)
+
+
 def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:
     """Removes the Variables of tasks that have ended, or no longer exist. Returns a line for each."""
     lines = []
@@ -100,4 +109,9 @@ def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[s
             if not dry_run:
                 variables.delete(key)
             lines.append(f"{'Would remove' if dry_run else 'Removed'} the Variable {key}: its task has ended")
+    oldest = accounting.first_key_at(time.time() - accounting.KEPT_DAYS * 86400)
+    for key in (key for key in variables.keys(accounting.USAGE_PREFIX) if key < oldest):
+        if not dry_run:
+            variables.delete(key)
+        lines.append(f"{'Would remove' if dry_run else 'Removed'} the Variable {key}: it is over a year old")
     return lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
+from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
@@ -16,6 +17,7 @@ from airflow_ipu.integration.connections import cluster_config
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime.cluster import Cluster, explain
+from airflow_ipu.ui.survey import Survey, Surveyor
 
 T = TypeVar("T")
 # Someone is waiting at the terminal.
@@ -55,3 +57,24 @@ def on_cluster(
         return asyncio.run(run())
     except asyncio.CancelledError:
         raise CommandFailed("Stopped by a signal.") from None
+
+
+def surveyed(conn_id: str, namespace: str | None) -> Surveyor:
+    async def run() -> None:
+        try:
+            await surveyor.survey()
+        finally:
+            await surveyor.close()
+
+    surveyor = Surveyor(conn_id, namespace)
+    with database_errors():
+        asyncio.run(run())
+    return surveyor
+
+
+def current_survey(arguments: Namespace) -> Survey:
+    survey = surveyed(arguments.conn_id, arguments.namespace).last
+    assert survey
+    if survey.problem:
+        raise CommandFailed(survey.problem)
+    return survey

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import json
 import sys
 import time
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
@@ -18,24 +15,18 @@ from typing import Any
 
 from airflow_ipu.admin import reaper
 from airflow_ipu.admin.doctor import Check, examine
+from airflow_ipu.admin.overview import Row
 from airflow_ipu.admin.probe import Probe
 from airflow_ipu.cli import CommandFailed
-from airflow_ipu.cli.access import database_errors, on_cluster
+from airflow_ipu.cli.access import current_survey, database_errors, on_cluster
 from airflow_ipu.cli.offline import accounts_in
+from airflow_ipu.cli.tables import table
 from airflow_ipu.integration import database, settings, telemetry
 from airflow_ipu.integration.store import VARIABLES
-from airflow_ipu.kinds import KINDS
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.output import as_text
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime.cluster import Cluster, collection, explain
-from airflow_ipu.ui.survey import Survey, Surveyor
-
-
-def _table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[as_text(" ".join(str(cell).split())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def dry_run(conn_id: str, namespace: str | None, body: dict[str, Any]) -> None:
@@ -70,7 +61,7 @@ def doctor(arguments: Namespace) -> None:
             )
         )
     else:
-        arguments.say(_table([(check.level.upper(), check.subject, check.detail) for check in checks]))
+        arguments.say(table([(check.level.upper(), check.subject, check.detail) for check in checks]))
     if readings and not arguments.json:
         lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in (versions | readings).items())
         arguments.say(f"\nHow this cluster's operator behaves, to paste into a bug report:\n\n```yaml\n{lines}```")
@@ -87,23 +78,17 @@ async def _probe_image(cluster: Cluster) -> str:
     return "busybox:1.36"
 
 
-def _survey(arguments: Namespace) -> Survey:
-    async def run() -> Survey:
-        surveyor = Surveyor(arguments.conn_id, arguments.namespace)
-        try:
-            return await surveyor.survey()
-        finally:
-            await surveyor.close()
-
-    with database_errors():
-        survey = asyncio.run(run())
-    if survey.problem:
-        raise CommandFailed(survey.problem)
-    return survey
+def _details(row: Row) -> str:
+    notes = [row.orphan or row.reason or (f"{row.ready} of {row.instances} ready" if row.service else "")]
+    if row.step is not None:
+        notes.append(f"step {row.step:,.15g}" + (f" of {row.total:,.15g}" if row.total else ""))
+    if row.silent_since:
+        notes.append(f"silent for {timedelta(seconds=int(time.time() - row.silent_since))}")
+    return ", ".join(filter(None, notes))
 
 
 def jobs(arguments: Namespace) -> None:
-    survey = _survey(arguments)
+    survey = current_survey(arguments)
     if arguments.json:
         return arguments.say(
             json.dumps([asdict(row) | {"namespace": survey.namespace} for row in survey.jobs], indent=2)
@@ -117,36 +102,12 @@ def jobs(arguments: Namespace) -> None:
             f"{row.instances} x {row.devices}" if row.instances != 1 else row.devices,
             timedelta(seconds=int(time.time() - row.created_at)),
             row.restarts,
-            row.orphan or row.reason or (f"{row.ready} of {row.instances} ready" if row.service else ""),
+            _details(row),
         )
         for row in survey.jobs
     ]
     head = ("JOB", "DAG", "TASK", "STATE", "IPUS", "AGE", "RESTARTS", "DETAILS")
-    arguments.say(_table([head, *rows]) if rows else f"There are no jobs in {survey.namespace}.")
-
-
-def usage(arguments: Namespace) -> None:
-    survey, held, wanted = _survey(arguments), Counter[str](), Counter[str]()
-    for row in survey.jobs:
-        held[row.dag_id or "-"] += row.ipus_held
-        wanted[row.dag_id or "-"] += (
-            row.devices * row.instances * (row.state == "waiting" and KINDS[row.kind].uses_partitions)
-        )
-    dags = [{"dag_id": dag, "held": ipus, "waiting": wanted[dag]} for dag, ipus in held.most_common()]
-    if arguments.json:
-        return arguments.say(
-            json.dumps(
-                {"used": survey.used, "free": survey.free, "namespace": survey.namespace, "dags": dags}, indent=2
-            )
-        )
-    known = survey.free is not None
-    arguments.say(
-        f"{survey.used} IPUs used, {survey.free} free"
-        if known
-        else "Free IPUs are unknown: the V-IPU proxy is out of reach"
-    )
-    if dags:
-        arguments.say(_table([("DAG", "IPUS HELD", "IPUS WAITED FOR"), *(list(dag.values()) for dag in dags)]))
+    arguments.say(table([head, *rows]) if rows else f"There are no jobs in {survey.namespace}.")
 
 
 def reap(arguments: Namespace) -> None:
@@ -160,6 +121,7 @@ def reap(arguments: Namespace) -> None:
         arguments.namespace,
         lambda cluster, place: reaper.reap(cluster, place, installation, database.look_up, arguments.dry_run),
     )
+    reaper.account_for(findings, VARIABLES)
     lines = [finding.line(arguments.dry_run) for finding in findings] or ["This Airflow has no jobs there."]
     lines += reaper.reap_records(VARIABLES, database.look_up, arguments.dry_run)
     arguments.say("\n".join(map(as_text, lines)))

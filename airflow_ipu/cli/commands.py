@@ -136,7 +136,7 @@ SANDBOX = (
 COMMANDS = (
     Command(
         "demo",
-        "train, crash, resume and score a model, through real Airflow",
+        "train, crash, hang, resume and score a model, through real Airflow",
         "demo:demo",
         {"--ui": _switch("leave Airflow running, with the example DAGs")},
     ),
@@ -219,7 +219,18 @@ COMMANDS = (
         },
     ),
     Command("jobs", "list the jobs in a namespace", "cluster:jobs", CLUSTER | JSON),
-    Command("usage", "show IPUs used and free, and which DAGs hold them", "cluster:usage", CLUSTER | JSON),
+    Command(
+        "usage",
+        "show which DAGs hold IPUs now or, with --since, the IPU-hours and goodput of each",
+        "usage:usage",
+        CLUSTER
+        | JSON
+        | {
+            "--since": {"type": duration, "metavar": "TIME", "help": "report on the last TIME, such as 7d or 12h"},
+            "--by": {"metavar": "dag|LABEL", "help": "group the report by DAG (the default) or by a label"},
+            "--csv": _switch("print the report as CSV"),
+        },
+    ),
     Command(
         "reap",
         "delete jobs whose task has ended",

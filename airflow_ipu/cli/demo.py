@@ -48,6 +48,8 @@ def demo(arguments: Namespace) -> None:
             raise CommandFailed("\n".join(["The DAG failed.", *lines]))
         wait_for(lambda: sandbox.status()["free"] == 64, "the IPUs to be free", 30)
         say(f"\nRestarts: {restarts}. Accuracy: {accuracy:.1%}. All 64 IPUs are free again.")
+        parts = (f"{seconds:.0f} s {part}" for part, seconds in run.xcom("train", "goodput").items())
+        say(f"Training spent {', '.join(parts)}.")
 
 
 def _narrate(run: DagRun, say: Callable[[str], None]) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
+from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 
 from airflow_ipu.integration import compat, internals
 from airflow_ipu.integration.internals import DagRun, Pool, TaskInstance, XComModel, create_session
@@ -50,6 +51,39 @@ def _is_xcom(place: Place, keys: Collection[str]) -> list[Any]:
 def xcoms(place: Place, keys: Collection[str]) -> dict[str, Any]:
     with create_session() as session:
         return {row.key: _value_of(row) for row in session.scalars(select(XComModel).where(*_is_xcom(place, keys)))}
+
+
+def own_xcoms(
+    key: str, *, places: Collection[Place] | None = None, since: float = 0, mentioning: str = ""
+) -> dict[Place, str]:
+    """One of the provider's own XComs, of many task instances."""
+    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
+    query = select(*columns, XComModel.value).where(XComModel.key == key)
+    query = query.where(XComModel.timestamp >= datetime.fromtimestamp(max(since, 0), UTC))
+    if mentioning:
+        query = query.where(cast(XComModel.value, Text).contains(mentioning, autoescape=True))
+    for index, column in enumerate(columns[:3] if places is not None else ()):
+        query = query.where(column.in_({place[index] for place in places or ()}))
+    with create_session() as session:
+        rows = (((dag, run, task, index), value) for dag, run, task, index, value in session.execute(query))
+        return {place: value for place, value in rows if is_own_record(value) and (places is None or place in places)}
+
+
+def variables(prefix: str, *, from_key: str = "", suffix: str = "") -> list[str]:
+    """The values of those whose keys match."""
+    model = internals.VariableModel
+    query = select(model).where(model.key.startswith(prefix, autoescape=True), model.key.endswith(suffix))
+    with create_session() as session:
+        # Compared here, since a database may sort text in another way.
+        return [row.val for row in session.scalars(query) if row.key >= from_key]
+
+
+def ended_at(place: Place) -> float | None:
+    ti = TaskInstance
+    columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column())
+    query = select(ti.end_date).where(*(column == value for column, value in zip(columns, place, strict=True)))
+    with create_session() as session:
+        return max((end.timestamp() for end in session.scalars(query) if end), default=None)
 
 
 def has_xcom(place: Place, key: str) -> bool:

@@ -47,9 +47,12 @@ def get_variable_for_certain(key: str) -> str | None:
         time.sleep(pause)
         if value := get_variable(key) or _variables().get(key, None):
             return value
-    if key in variable_keys(key):
-        raise compat.AirflowException(f"Reading the Variable {key} failed, though it exists.")
-    return None
+    if key not in variable_keys(key):
+        return None
+    # Another task may have made it just now.
+    if value := get_variable(key):
+        return value
+    raise compat.AirflowException(f"Reading the Variable {key} failed, though it exists.")
 
 
 def set_variable(key: str, value: str, description: str) -> None:

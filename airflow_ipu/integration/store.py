@@ -8,11 +8,12 @@ from airflow_ipu.admin.reaper import Variables
 from airflow_ipu.integration import compat, lookups, settings
 from airflow_ipu.integration.connections import off_loop
 from airflow_ipu.lifecycle.ownership import TaskFacts
+from airflow_ipu.runtime.accounting import USAGE_DESCRIPTION, USAGE_PREFIX
 from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_KEY, STATE_KEYS, STATE_PREFIX, Scope, Store
 from airflow_ipu.spec.naming import Owner, TaskRef
 
 DESCRIPTION = "Part of an IPU task in flight. It is safe to delete once that task has ended."
-VARIABLES = Variables(lookups.variable_keys, lookups.get_variable, lookups.delete_variable)
+VARIABLES = Variables(lookups.variable_keys, lookups.get_variable, lookups.delete_variable, lookups.set_variable)
 
 
 class _Airflow:
@@ -37,7 +38,8 @@ class _Airflow:
             await off_loop(self._state_store.set, key, text)
         else:
             name = key if scope == "variable" else _variable_for(key, self._state_variable)
-            await off_loop(lookups.set_variable, name, text, DESCRIPTION)
+            description = USAGE_DESCRIPTION if key.startswith(USAGE_PREFIX) else DESCRIPTION
+            await off_loop(lookups.set_variable, name, text, description)
 
     async def delete_variable(self, key: str) -> None:
         await off_loop(lookups.delete_variable, key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -13,14 +14,19 @@ from airflow_ipu.spec.naming import Owner
 SEQUEL_COUNTERS = {"queue": "ipu.requeues", "fallback": "ipu.fallbacks"}
 
 
-def record_job(owner: Owner, outcome: Outcome, sequel: str) -> None:
+def record_job(owner: Owner, outcome: Outcome, sequel: str, labels: Mapping[str, str] | None = None) -> None:
     """Once for each job that has ended."""
-    stats, tags = compat.stats(), {"dag_id": owner.dag_id, "task_id": owner.task_id}
+    stats, tags = compat.stats(), {**(labels or {}), "dag_id": owner.dag_id, "task_id": owner.task_id}
     if outcome.waited or outcome.ran:
         stats.timing("ipu.partition_wait", timedelta(seconds=outcome.waited), tags=tags)
     if outcome.ran:
         stats.timing("ipu.run_time", timedelta(seconds=outcome.ran), tags=tags)
         stats.incr("ipu.ipu_seconds", count=round(outcome.ipu_seconds), tags=tags)
+    for part, seconds in outcome.usage.times.split.items() if outcome.usage and outcome.usage.times else ():
+        if seconds:
+            stats.timing(f"ipu.goodput.{part}", timedelta(seconds=seconds), tags=tags)
+    if outcome.failure and outcome.failure.code == "hung":
+        stats.incr("ipu.hangs", tags=tags)
     # The cause is part of the name, since plain StatsD has no tags.
     if outcome.restarts:
         stats.incr("ipu.restarts.operator", count=outcome.restarts, tags=tags)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -45,10 +45,15 @@ class JobStatus:
     created_at: float
     # Only the labels and annotations that are ours.
     metadata: Mapping[str, str]
+    # The user's own.
+    labels: Mapping[str, str] = field(default_factory=dict)
     deleting_since: float | None = None
     finalizers: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     status_written_at: float | None = None
+    # "ipu", or the name of a resource.
+    accelerator: str = "ipu"
+    # For each instance.
     devices: int = 1
     instances: int = 1
     workers: int = 1
@@ -95,6 +100,8 @@ class ContainerStatus:
     reason: str = ""
     message: str = ""
     restarts: int = 0
+    # How far its node's clock is behind the API server's, at most.
+    clock_lag: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

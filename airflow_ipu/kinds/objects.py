@@ -21,6 +21,7 @@ from airflow_ipu.kinds.base import (
 )
 from airflow_ipu.spec.masking import secrets_of
 from airflow_ipu.spec.naming import JOB_LABEL, PREFIX
+from airflow_ipu.spec.options import ACCELERATORS, CPU
 
 # A pod on a lost node never confirms that it has stopped, so it counts as stopped this long after it was due to.
 STOP_SLACK = 5
@@ -48,6 +49,7 @@ def job_metadata(raw: Json) -> dict[str, Any]:
         "deleting_since": seconds(metadata.get("deletionTimestamp")),
         "finalizers": tuple(metadata.get("finalizers", ())),
         "metadata": {key: text for key, text in labelled.items() if key.startswith(PREFIX)},
+        "labels": {key: text for key, text in metadata.get("labels", {}).items() if not key.startswith(PREFIX)},
         "secrets": secrets_of(raw),
         # Rounded up, since the timestamp is cut to whole seconds.
         "status_written_at": written_at and written_at + 1,
@@ -93,6 +95,7 @@ def _containers(raw: Json, specs: Iterable[Json], field: str) -> Iterable[Contai
             reason=state.get("reason", ""),
             message=state.get("message", ""),
             restarts=status.get("restartCount", 0),
+            clock_lag=written_at - newest + 1 if newest and written_at else None,
         )
 
 
@@ -139,6 +142,14 @@ def _has_disk_limit(spec: Json) -> bool:
     limits = (container.get("resources", {}).get("limits", {}) for container in spec["containers"])
     folders = (volume.get("emptyDir", {}) for volume in spec.get("volumes", ()))
     return any("ephemeral-storage" in each for each in limits) or any("sizeLimit" in each for each in folders)
+
+
+def devices_of(pod_spec: Json) -> tuple[str, int]:
+    """The resource that a pod asks for, and how many. Without a device, it is the CPU."""
+    limits = (each.get("resources", {}).get("limits", {}) for each in pod_spec["containers"])
+    asked = [(name, whole_number(amount, 0)) for each in limits for name, amount in each.items() if "/" in name]
+    resource = next((name for name, _ in asked if name in ACCELERATORS.values()), asked[0][0] if asked else CPU)
+    return resource, sum(amount for name, amount in asked if name == resource)
 
 
 def obstacle_in(events: Iterable[Json]) -> Obstacle | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_ipu.kinds.base import JobStatus, Json, PodStatus, Restart, Role
-from airflow_ipu.kinds.objects import STOP_SLACK, job_metadata, read_pod, whole_number
+from airflow_ipu.kinds.objects import STOP_SLACK, devices_of, job_metadata, read_pod
 from airflow_ipu.spec import build
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, Owner, working_containers
 from airflow_ipu.spec.options import Fallback, RestartPolicy
@@ -35,11 +35,12 @@ class Pod:
         pod = read_pod(raw) if OWNER_ANNOTATION in raw["metadata"].get("annotations", {}) else None
         if pod is None or pod.job_key != pod.name:
             return None
-        limits = (each.get("resources", {}).get("limits", {}) for each in raw["spec"]["containers"])
+        accelerator, devices = devices_of(raw["spec"])
         return JobStatus(
             self,
             **job_metadata(raw),
-            devices=sum(whole_number(amount, 0) for each in limits for name, amount in each.items() if "/" in name),
+            accelerator=accelerator,
+            devices=devices,
             containers=tuple(each["name"] for each in working_containers(raw)),
             message=pod.message,
             admitted=pod.scheduled_at is not None,

@@ -9,6 +9,7 @@ from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.ledger import Serving
 from airflow_ipu.lifecycle.plan import Choice
 from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.usage import JobUsage
 from airflow_ipu.lifecycle.waits import Wait
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.naming import Retained
@@ -49,6 +50,7 @@ class Create:
 @dataclass
 class Created:
     uid: str
+    usage: JobUsage | None = None
 
 
 @dataclass
@@ -104,6 +106,7 @@ class Delete:
 @dataclass
 class Deleted:
     still_going: list[JobRef]
+    usage: list[JobUsage] = field(default_factory=list)
 
 
 @dataclass

@@ -10,8 +10,12 @@ from pydantic import Field
 
 from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES, ContainerStatus, JobStatus, Obstacle, PodStatus
 from airflow_ipu.kinds.objects import STOP_SLACK
-from airflow_ipu.lifecycle.records import Failure, Moment, Record, Stored, stored_as
+from airflow_ipu.lifecycle.activity import Activity
+from airflow_ipu.lifecycle.metrics import STEP, TOTAL, Metrics
+from airflow_ipu.lifecycle.records import Failure, Moment
+from airflow_ipu.lifecycle.stored import Record, Stored, stored_as
 from airflow_ipu.lifecycle.transcript import Transcript
+from airflow_ipu.lifecycle.usage import JobUsage
 from airflow_ipu.spec.masking import masked, masked_result
 
 STARTING = ("", "ContainerCreating", "PodInitializing")
@@ -25,6 +29,8 @@ class Cursor(Record):
 
     stamp: str = ""
     count: int = 0
+    # How many bytes have been seen of the next line, which has no newline yet.
+    unfinished: int = 0
 
 
 class PodRun(Record):
@@ -66,6 +72,7 @@ class PodRun(Record):
     cursor: Cursor = Field(default_factory=Cursor)
     log_read: bool = False
     logged_result: str | None = None
+    activity: Activity = Field(default_factory=Activity)
 
     @property
     def ended(self) -> bool:
@@ -93,6 +100,17 @@ class PodRun(Record):
         return self.reason == "Vanished"
 
 
+class Glance(Stored):
+    """How far a running job has got."""
+
+    uid: str | None = None
+    step: float | None = None
+    total: float | None = None
+    # When it should reach the total, at the pace of its newest attempt.
+    due_at: float | None = None
+    silent_since: float | None = None
+
+
 class History(Stored):
     uid: str | None = None
     pods: dict[str, PodRun] = {}
@@ -104,8 +122,25 @@ class History(Stored):
     # As of the newest attempt in the story.
     restarts: int = 0
     told: list[str] = []
+    metrics: Metrics | None = None
+    # The step at which the job is done, if the task gave one.
+    total: float | None = None
+    pattern_is_too_slow: bool = False
+    # Set once the job has been silent for long enough to say so.
+    silent_since: float | None = None
+    # As of the last change, for the UI and for a job that is cancelled.
+    usage: JobUsage | None = None
     # It covers all the jobs of one try. It is kept here so that it is saved in one write with the logs' cursors.
     transcript: Transcript | None = None
+
+    @property
+    def glance(self) -> Glance:
+        last = self.metrics.last if self.metrics else {}
+        step, total, due_at = last.get(STEP), self.total or last.get(TOTAL), None
+        running = (pod.activity for pod in self.pods.values() if not pod.ended)
+        if total and (activity := max(running, key=lambda each: each.advances, default=None)):
+            due_at = activity.reaches(total)
+        return Glance(uid=self.uid, step=step, total=total, due_at=due_at, silent_since=self.silent_since)
 
     def see_job(self, job: JobStatus, now: float) -> None:
         self.uid, self.completed_at = job.uid, job.finished_at
@@ -195,7 +230,9 @@ def _see_containers(run: PodRun, pod: PodStatus, job: JobStatus, now: float) -> 
         run.started_at = main.started_at and min(run.started_at or now, main.started_at)
     run.labelled, run.ready = pod.labelled, pod.ready and main.running and pod.stop_due_at is None
     # A kubelet also counts a restart of a container that it has merely lost track of.
-    run.restarts_in_place = main.restarts if pod.restarts_in_place else 0
+    if pod.restarts_in_place and main.restarts > run.restarts_in_place:
+        run.restarts_in_place, run.activity = main.restarts, Activity(heard_at=now, advanced_at=now)
+    run.activity.bound_lag(main.clock_lag)
     run.exit_code, run.reason = main.exit_code, pod.reason or main.reason
     if main.exit_code == 0 and not pod.reason:
         run.message = masked_result(main.message, job.secrets)

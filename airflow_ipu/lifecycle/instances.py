@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -29,6 +30,11 @@ class Instance:
     @property
     def attempts(self) -> int:
         return max(sum(1 + pod.restarts_in_place for pod in pods) for pods in self._deciding_roles)
+
+    @property
+    def each_attempt(self) -> list[list[PodRun]]:
+        """The deciding pods of each, oldest first."""
+        return [list(filter(None, pods)) for pods in itertools.zip_longest(*self._deciding_roles)]
 
     @property
     def was_disrupted(self) -> bool:

@@ -8,13 +8,19 @@ from pydantic import Field, model_validator
 
 from airflow_ipu.lifecycle.format1 import converted_ledger
 from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.records import JobRef, Moment, Outcome, Record, Stored
+from airflow_ipu.lifecycle.records import JobRef, Moment, Outcome
+from airflow_ipu.lifecycle.stored import Record, Stored
+from airflow_ipu.lifecycle.totals import Totals
+from airflow_ipu.lifecycle.usage import JobUsage, merged
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RestartPolicy, RunOptions
 
 # phases.py says how one leads to the next.
 Phase = Literal["preparing", "submitting", "attaching", "running", "releasing", "deleting", "done"]
+
+
+MAX_JOBS_COUNTED = 200
 
 
 class Serving(Record):
@@ -56,6 +62,9 @@ class Ledger(Stored):
     times_turned_away: int = 0
     restarts: int = 0
     ipu_seconds: float = 0
+    totals: Totals = Field(default_factory=Totals)
+    # Of the jobs that this task instance has made or deleted. Not even a clear drops them.
+    usage: list[JobUsage] = []
     story: list[Moment] = []
     outcome: Outcome | None = None
     url: str | None = None
@@ -69,6 +78,11 @@ class Ledger(Stored):
 
     def restarts_left(self, policy: RestartPolicy) -> int:
         return max(policy.limit - self.policy_restarts, 0)
+
+    def note_usage(self, *looks: JobUsage | None) -> None:
+        own = (look for look in looks if look and look.owner and look.owner.installation == self.owner.installation)
+        jobs = merged([*self.usage, *own]).values()
+        self.usage = [job for job in jobs if job.sizes or not job.is_released][-MAX_JOBS_COUNTED:]
 
 
 def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: float) -> Ledger:
@@ -84,21 +98,22 @@ def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: f
     # A clear, or a retry of a job that failed: start afresh, once what is left has gone. A service goes on until then.
     fresh.retiring = [*saved.retiring, *([saved.job] if saved.job and not saved.url else [])]
     # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
-    fresh.submissions = saved.submissions
+    fresh.submissions, fresh.usage = saved.submissions, saved.usage
     if is_retry:
         fresh.story, fresh.ipu_seconds, fresh.snapshots = saved.story, saved.ipu_seconds, saved.snapshots
-        fresh.restarts = saved.restarts + bool(saved.ipu_seconds)
+        fresh.restarts, fresh.totals = saved.restarts + bool(saved.ipu_seconds), saved.totals
     return fresh
 
 
 def begin_poke(saved: Ledger | None, owner: Owner, job: JobRef, deadline: float, now: float) -> Ledger:
     """The ledger that a sensor starts from. An outcome in it counts only if the job turns out to be gone."""
     ledger = Ledger(owner=owner, phase="attaching", job=job, deadline=deadline, waiting_since=now)
+    ledger.usage = saved.usage if saved else []
     if saved and saved.owner.try_id == owner.try_id:
         ledger.waiting_since, ledger.history = saved.waiting_since or now, saved.history
     # After a clear, a bare name means the next job of that name.
     if saved and saved.outcome and (job.uid == saved.outcome.uid if job.uid else owner.continues(saved.owner)):
-        ledger.outcome = saved.outcome
+        ledger.outcome, ledger.totals = saved.outcome, saved.totals
     return ledger
 
 

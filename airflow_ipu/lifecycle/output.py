@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES
 from airflow_ipu.lifecycle.history import Cursor, PodRun
@@ -21,6 +21,7 @@ INCOMPLETE = "\0incomplete"
 
 # Under MPI, a line may hold the results of several ranks.
 _HEAD = 4 * MAX_LOGGED_RESULT + 65536
+_NEWEST_BYTES = 128 * 1024
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _RESULT = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *" + RESULT_MARK)
 _TAG = re.compile(rb"\]<std(?:out|err)>:")
@@ -31,12 +32,14 @@ _FOLDING = re.compile(r"(::(?:end)?group:)(:)|(##\[(?:end)?group)(\])")
 class LogReader:
     """Reads one response of `pods/log`, skipping what an earlier one gave. Memory is bounded."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor = cursor
+    def __init__(self, cursor: Cursor, on_output: Callable[[str, bytes], None] = lambda stamp, text: None) -> None:
+        """`on_output` gets each piece of text that is new, with its line's timestamp, without waiting for a newline."""
+        self.cursor, self._on_output = cursor, on_output
         self._to_skip = cursor.count
         self._replaying = bool(cursor.stamp)
-        self._partial = bytearray()
+        self._partial, self._length = bytearray(), 0
         self.first_stamp: str | None = None
+        self.has_had_bytes = False
 
     @property
     def has_begun(self) -> bool:
@@ -45,29 +48,53 @@ class LogReader:
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         *whole, rest = chunk.split(b"\n")
         for part in whole:
-            append_bounded(self._partial, part)
+            self._append(part)
             yield from self.flush()
-        append_bounded(self._partial, rest)
+        self._append(rest)
+        match = _STAMP.match(self._partial) if self._length > self.cursor.unfinished else None
+        if match and not self._is_replayed(stamp := _stamp_in(match)):
+            self._tell(stamp, self._partial, match.end())
 
     def flush(self) -> Iterator[bytes]:
         """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
         line, self._partial = bytes(self._partial), bytearray()
-        match = _STAMP.match(line)
-        if not match:
-            return  # The kubelet's own complaints have no timestamp.
-        stamp = f"{match[1].decode()}.{(match[2] or b'').decode():0<9}{match[3].decode()}"
+        # The kubelet's own complaints have no timestamp.
+        if (match := _STAMP.match(line)) and self._count(stamp := _stamp_in(match)):
+            self._tell(stamp, line, match.end())
+            self.cursor.unfinished = self._length = 0
+            yield line[match.end() :]
+        self._length = 0
+
+    def _append(self, more: bytes) -> None:
+        append_bounded(self._partial, more)
+        self._length += len(more)
+        self.has_had_bytes |= bool(more)
+
+    def _is_replayed(self, stamp: str) -> bool:
+        return self._replaying and (stamp < self.cursor.stamp or (stamp == self.cursor.stamp and self._to_skip > 0))
+
+    def _count(self, stamp: str) -> bool:
+        """Moves the cursor past a line. Returns whether that line is new."""
         self.first_stamp = self.first_stamp or stamp
-        if self._replaying:
-            if stamp < self.cursor.stamp:
-                return
-            if stamp == self.cursor.stamp and self._to_skip:
-                self._to_skip -= 1
-                return
-            self._replaying = False
+        if self._is_replayed(stamp):
+            self._to_skip -= stamp == self.cursor.stamp
+            return False
+        self._replaying = False
         if stamp >= self.cursor.stamp:
             self.cursor.count = self.cursor.count + 1 if stamp == self.cursor.stamp else 1
             self.cursor.stamp = stamp
-        yield line[match.end() :]
+        return True
+
+    def _tell(self, stamp: str, line: bytes | bytearray, start: int) -> None:
+        """From the start of the drawing that was in hand, if the line is a progress bar's."""
+        seen = max(len(line) - max(self._length - self.cursor.unfinished, 0), 0)
+        start = max(line.rfind(b"\r", 0, seen) + 1, start, len(line) - _NEWEST_BYTES)
+        self.cursor.unfinished = self._length
+        self._on_output(stamp, bytes(line[start:]))
+
+
+def _stamp_in(match: re.Match[bytes]) -> str:
+    return f"{match[1].decode()}.{(match[2] or b'').decode():0<9}{match[3].decode()}"
 
 
 def append_bounded(line: bytearray, more: bytes) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from typing import Any
 
 # The `regex` package unrolls counted repeats as it compiles, which its timeout does not cover.
 MAX_REPEATS = 100_000
@@ -15,14 +17,22 @@ class PatternTooSlow(Exception):
     pass
 
 
-def is_found(pattern: str, text: str, seconds: float) -> bool:
-    """Other threads run meanwhile."""
+def search(pattern: str, text: str, seconds: float) -> dict[str, str | None] | None:
+    """The named groups of the first match. Other threads run meanwhile."""
+    import regex
+
+    try:
+        found = _compiled(pattern).search(text, timeout=seconds, concurrent=True)
+    except (TimeoutError, MemoryError, regex.error):
+        raise PatternTooSlow from None
+    return found.groupdict() if found else None
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(pattern: str) -> Any:
     import regex
 
     repeats = math.prod(max(int(count), 1) for count in _GROUP_REPEAT.findall(pattern))
     if repeats * max([1, *map(int, _REPEAT.findall(pattern))]) > MAX_REPEATS:
         raise PatternTooSlow
-    try:
-        return regex.search(pattern, text, regex.M, timeout=seconds, concurrent=True) is not None
-    except (TimeoutError, MemoryError, regex.error):
-        raise PatternTooSlow from None
+    return regex.compile(pattern, regex.M)

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 
 from airflow_ipu.lifecycle import actions, waits
 from airflow_ipu.lifecycle.actions import Action, Event
-from airflow_ipu.lifecycle.budget import Sequel, back_off, sequel_to
+from airflow_ipu.lifecycle.budget import Sequel, back_off, judged, sequel_to
 from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.ownership import is_kept, keep_of_detached, kept_until
 from airflow_ipu.lifecycle.plan import Choice, Plan, Purpose
 from airflow_ipu.lifecycle.records import Failure, JobRef, Moment, Outcome, Stage
+from airflow_ipu.lifecycle.totals import Totals
 
 SEQUELS = {
     "policy": "Submitting the job again, under its restart policy",
@@ -48,8 +49,8 @@ class Step:
         limit = self.choice.queue_limit
         return self.plan.options.timeouts.partition if limit is None else limit
 
-    def tell(self, stage: Stage, text: str) -> None:
-        self.news.append(Moment(at=self.now, stage=stage, text=text))
+    def tell(self, stage: Stage, text: str, at: float | None = None) -> None:
+        self.news.append(Moment(at=at or self.now, stage=stage, text=text))
 
 
 def advance(ledger: Ledger, event: Event | None, plan: Plan, now: float) -> Step:
@@ -70,7 +71,8 @@ def _react(step: Step, event: Event | None) -> Action | None:
             ledger.submitted = step.plan.summary(step.choice, ledger)
         case "submitting", actions.Packed(snapshot):
             ledger.snapshots = ledger.snapshots | {step.choice.code_of: snapshot}
-        case "submitting", actions.Created(uid):
+        case "submitting", actions.Created(uid, usage):
+            ledger.note_usage(usage)
             ledger.phase, ledger.job = "running", step.job.beside(step.job.name, uid)
             # Again: the DAG may have changed during a back-off.
             ledger.submitted = step.plan.summary(step.choice, ledger)
@@ -95,7 +97,8 @@ def _react(step: Step, event: Event | None) -> Action | None:
             return _release(step, found)
         case "releasing", actions.Released(url, displaced):
             ledger.phase, ledger.url, ledger.retiring = "deleting", url, [*ledger.retiring, *displaced]
-        case "submitting" | "deleting", actions.Deleted(still_going):
+        case "submitting" | "deleting", actions.Deleted(still_going, looks):
+            ledger.note_usage(*looks)
             ledger.retiring = still_going
             deadline = ledger.deadline if ledger.phase == "submitting" else None
             if still_going:
@@ -166,6 +169,9 @@ def _take_over(step: Step, found: actions.Found) -> None:
     elif saved and (not saved.failure or saved.failure.is_final):
         _end_job(step, saved)
     else:
+        if saved:
+            ledger.totals = ledger.totals.including(saved, ledger.waiting_since)
+            ledger.note_usage(saved.usage)
         ledger.phase, ledger.retiring, ledger.job = "preparing", [*ledger.retiring, step.job], None
         ledger.waiting_since = step.now
 
@@ -175,7 +181,7 @@ def _start_sensing(step: Step, found: actions.Found) -> None:
     if ledger.outcome and is_gone and found.job.uid in (None, ledger.outcome.uid):
         ledger.phase, ledger.job = "done", found.job.beside(found.job.name, ledger.outcome.uid)
     else:
-        ledger.phase, ledger.job, ledger.outcome = "running", found.job, None
+        ledger.phase, ledger.job, ledger.outcome, ledger.totals = "running", found.job, None, Totals()
 
 
 def _is_sensors_timeout(step: Step, outcome: Outcome) -> bool:
@@ -186,7 +192,7 @@ def _is_sensors_timeout(step: Step, outcome: Outcome) -> bool:
 def _wait_for_job(step: Step) -> waits.RunWait:
     ledger, plan, options = step.ledger, step.plan, step.plan.options
     common = {"job": step.job, "since": ledger.waiting_since, "deadline": ledger.deadline}
-    common |= {"rules": options.failure_rules, "logs": plan.logs}
+    common |= {"rules": options.failure_rules, "logs": plan.logs, "progress": options.progress}
     if plan.purpose is Purpose.SENSE:
         return waits.JobFinished(**common, timeouts=options.timeouts)  # type: ignore[arg-type]
     attempts = ledger.policy_restarts + ledger.infra_restarts
@@ -197,12 +203,14 @@ def _wait_for_job(step: Step) -> waits.RunWait:
         earlier_attempts=attempts,
         allowed_attempts=attempts + 1 + ledger.restarts_left(plan.policy),
         times_turned_away=ledger.times_turned_away,
+        earlier_seconds=ledger.totals.on_devices,
+        best_step=ledger.totals.metrics.best_step,
     )
 
 
 def _end_job(step: Step, outcome: Outcome) -> None:
     """Charges the job's restarts and time to the ledger. Then the task concludes, or prepares another job."""
-    ledger, plan, failure = step.ledger, step.plan, outcome.failure
+    ledger, plan = step.ledger, step.plan
     by_policy = min(outcome.restarts, ledger.restarts_left(plan.policy))
     ledger.policy_restarts += by_policy
     # The controller may replace a deleted pod, whatever the policy says.
@@ -210,17 +218,21 @@ def _end_job(step: Step, outcome: Outcome) -> None:
     ledger.restarts += outcome.restarts
     ledger.ipu_seconds += outcome.ipu_seconds
     ledger.story = [*ledger.story, *outcome.story]
+    ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
+    ledger.note_usage(outcome.usage)
+    failure = judged(outcome.failure, ledger, plan)
     sequel = sequel_to(failure, ledger, plan)
     step.ending = (outcome, sequel)
     if failure and sequel != "conclude":
         return _prepare_sequel(step, failure, sequel)
-    ledger.phase, ledger.outcome = "releasing" if ledger.job else "deleting", outcome.model_copy(update={"story": []})
+    brief: dict[str, object] = {"failure": failure, "story": [], "metrics": None, "usage": None}
+    ledger.phase, ledger.outcome = "releasing" if ledger.job else "deleting", outcome.model_copy(update=brief)
     if failure and failure.action == "skip":
-        step.tell("done", f"Skipped by a failure rule: {failure.message}")
+        step.tell("done", f"Skipped by a failure rule: {failure.message}", outcome.ended_at)
     elif failure:
-        step.tell("failed", f"Failed: {failure.message}")
+        step.tell("failed", f"Failed: {failure.message}", outcome.ended_at)
     else:
-        step.tell("done", "Every instance is ready" if plan.serving else "Done")
+        step.tell("done", "Every instance is ready" if plan.serving else "Done", outcome.ended_at)
 
 
 def _prepare_sequel(step: Step, failure: Failure, sequel: Sequel) -> None:
@@ -238,9 +250,9 @@ def _prepare_sequel(step: Step, failure: Failure, sequel: Sequel) -> None:
         ledger.policy_restarts += sequel == "policy"
         ledger.infra_restarts += sequel == "infrastructure"
     # The story has told of a failed pod already.
-    why = "" if failure.code == "job_failed" and failure.pod else f"{failure.message} "
+    why = "" if failure.code in ("job_failed", "hung") and failure.pod else f"{failure.message} "
     where = f" to {step.choice} on {step.choice.conn_id}" if sequel == "fallback" else ""
-    step.tell("restarting" if failure.code == "job_failed" else "waiting", f"{why}{SEQUELS[sequel]}{where}")
+    step.tell("restarting" if sequel in ("policy", "infrastructure") else "waiting", f"{why}{SEQUELS[sequel]}{where}")
 
 
 def _release(step: Step, found: actions.Found) -> Action | None:

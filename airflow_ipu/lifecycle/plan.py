@@ -88,7 +88,7 @@ class Plan:
 
     @property
     def logs(self) -> Logs:
-        return "show" if self.options.get_logs else "scan" if self.result_in_log else "off"
+        return "show" if self.options.get_logs else "scan" if self.result_in_log or self.options.needs_output else "off"
 
     def summary(self, choice: Choice, ledger: Ledger) -> Submitted:
         kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
@@ -99,7 +99,8 @@ class Plan:
         """The object to create, exactly."""
         body = copy.deepcopy(choice.body)
         for part in (body, choice.kind.pod_template(body)):
-            part.setdefault("metadata", {}).setdefault("labels", {}).update(naming.labels_for(name, ledger.owner))
+            labels = part.setdefault("metadata", {}).setdefault("labels", {})
+            labels |= self.options.labels | naming.labels_for(name, ledger.owner)
         choice.kind.limit_restarts(body, self.policy, ledger.restarts_left(self.policy))
         if snapshot := choice.snapshot_in(ledger):
             delivery.set_source(choice.kind.pod_template(body), snapshot, name)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
-
+from airflow_ipu.lifecycle.metrics import Metrics
+from airflow_ipu.lifecycle.stored import Record, Stored, stored_as
+from airflow_ipu.lifecycle.usage import JobUsage
 from airflow_ipu.spec.options import Action
 
 Goal = Literal["finished", "ready", "scaled", "partition", "gone", "capacity", "pause"]
-Stage = Literal["submitted", "waiting", "partition", "starting", "running", "restarting", "failed", "done"]
-TimeoutCode = Literal["controller_timeout", "partition_timeout", "start_timeout", "deletion_timeout", "deadline"]
+Stage = Literal["submitted", "waiting", "partition", "starting", "running", "silent", "restarting", "failed", "done"]
+TimeoutCode = Literal[
+    "controller_timeout", "partition_timeout", "start_timeout", "deletion_timeout", "deadline", "hung", "run_timeout"
+]
 Code = (
     Literal["job_failed", "deleted", "turned_away", "never_fits", "bad_result", "bad_spec", "no_code", "cluster"]
     | TimeoutCode
@@ -20,25 +23,6 @@ Code = (
 NO_CONNECTION = "NoConnection"
 # Past this many characters, a result is kept out of what is saved or logged again and again.
 LARGE_RESULT = 16 * 1024
-
-
-def stored_as(key: str, name: str, default: Any) -> Any:
-    """A field that has been given a better name since its key was first stored."""
-    return Field(default, validation_alias=AliasChoices(key, name), serialization_alias=key)
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(defer_build=True, serialize_by_alias=True)
-
-
-class Stored(Record):
-    # A new field with a default needs no new format. A change that older code would misread does, and is refused by it.
-    format: int = Field(default=1, le=1)
-
-    def brief_json(self) -> str:
-        """Without the fields that have their default, but never without the format."""
-        fields = self.model_dump(mode="json", exclude_defaults=True)
-        return json.dumps({"format": self.format} | fields, separators=(",", ":"))
 
 
 class JobRef(Record):
@@ -80,6 +64,11 @@ class Failure(Record):
     may_be_kept: bool = stored_as("at_rest", "may_be_kept", False)
 
     @property
+    def is_our_stop(self) -> bool:
+        """The watchdog or a rule has found fault with a job that was still running."""
+        return self.reason in ("Hung", "LogPattern")
+
+    @property
     def is_final(self) -> bool:
         """Neither a restart nor a retry follows it."""
         return self.action in ("fail", "skip")
@@ -100,6 +89,9 @@ class Outcome(Stored):
     waited: float = 0
     ran: float = 0
     story: list[Moment] = []
+    ended_at: float | None = None
+    metrics: Metrics | None = None
+    usage: JobUsage | None = None
     # This only stands for an outcome that was too large for a trigger's event.
     is_stored_apart: bool = False
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_ipu.lifecycle.history import PodRun
-from airflow_ipu.lifecycle.patterns import PatternTooSlow, is_found
+from airflow_ipu.lifecycle.patterns import PatternTooSlow, search
 from airflow_ipu.lifecycle.records import Failure
 from airflow_ipu.spec import delivery
 from airflow_ipu.spec.options import FailureRule, is_listed
@@ -123,7 +123,7 @@ def _first_match(
     warnings: list[str] = []
     for rule in filter(applies, rules):
         try:
-            if rule.log_pattern is None or is_found(rule.log_pattern, text, seconds):
+            if rule.log_pattern is None or search(rule.log_pattern, text, seconds) is not None:
                 return rule, warnings
         except PatternTooSlow:
             warnings.append(f"Warning: the log_pattern {rule.log_pattern!r:.200} is too slow, so its rule was skipped.")

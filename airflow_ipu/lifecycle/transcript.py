@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from airflow_ipu.lifecycle.records import Record
+from airflow_ipu.lifecycle.stored import Record
 
 # The start and the end are kept, and each is at least a mebibyte.
 CHUNK_BYTES = 256 * 1024

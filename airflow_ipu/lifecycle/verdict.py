@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobPhase, JobStatus, Restart
 from airflow_ipu.kinds.objects import STOP_SLACK
-from airflow_ipu.lifecycle import waits
+from airflow_ipu.lifecycle import waits, watchdog
+from airflow_ipu.lifecycle.goodput import times_of
 from airflow_ipu.lifecycle.history import STARTING, History, PodRun
 from airflow_ipu.lifecycle.instances import Instances, first_to_fail
 from airflow_ipu.lifecycle.records import Code, Failure, Stage
@@ -65,6 +66,9 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
     if job is None:
         return _deleted(wait) if wait.job.uid else Pending("waiting", f"Waiting for {wait.job} to be created")
     instances = Instances(job, history)
+    # Before success, so that it does not matter how soon the line was read.
+    if alarm := watchdog.alarm(history, only_final=True):
+        return alarm
     if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) and (success := _success(instances)):
         return success
     if (not exists or job.deleting_since) and not job.kind.evictable:
@@ -73,12 +77,29 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
         return _scaling(job, history, wait, now)
     if isinstance(wait, waits.ServiceReady) and _ready(instances) == len(instances):
         return Reached()
-    return (
+    verdict = (
         (isinstance(wait, RunWait) and _hopeless(instances, history, wait))
         or (isinstance(wait, RunWait) and _after_failure(instances, history, wait, now))
         or _before_admission(job, history, wait, now)
         or _under_way(instances, history, wait, now)
     )
+    if isinstance(verdict, Pending) and isinstance(wait, RunWait):
+        return _watched(verdict, instances, history, wait, now)
+    return verdict
+
+
+def _watched(pending: Pending, instances: Instances, history: History, wait: RunWait, now: float) -> Verdict:
+    if failure := watchdog.alarm(history, only_final=False) or watchdog.hang(instances, history, wait, now):
+        return failure
+    until = min(pending.until, watchdog.next_due(instances, history, wait, now))
+    if (limit := wait.timeouts.run) and history.admitted_at and watchdog.is_watched(wait):
+        earlier = wait.earlier_seconds if isinstance(wait, waits.OwnerWait) else 0
+        left = limit - earlier - times_of(instances, history, wait, now).on_devices
+        if left <= 0:
+            message = f"{wait.job} has had its {limit:g} s on the devices (timeouts.run)."
+            return Failure(code="run_timeout", action="fail", message=message)
+        until = min(until, now + max(left, 0.5))
+    return replace(pending, until=until)
 
 
 def _within(pending: Pending, start: float, limit: float | None, now: float, code: Code, message: str) -> Verdict:

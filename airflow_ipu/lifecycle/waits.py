@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from airflow_ipu.lifecycle.format1 import converted_wait
-from airflow_ipu.lifecycle.records import Goal, JobRef, Stored
-from airflow_ipu.spec.options import FailureRule, Keep, Timeouts
+from airflow_ipu.lifecycle.records import Goal, JobRef
+from airflow_ipu.lifecycle.stored import Stored
+from airflow_ipu.spec.options import FailureRule, Keep, Progress, Timeouts
 
 # "scan" follows the log for a result, without showing it.
 Logs = Literal["show", "scan", "off"]
@@ -73,6 +74,7 @@ class RunWait(JobWait):
 
     rules: list[FailureRule] = []
     logs: Logs = "off"
+    progress: Progress | None = None
 
 
 class JobFinished(RunWait):
@@ -89,6 +91,9 @@ class OwnerWait(RunWait):
     earlier_attempts: int = 0
     allowed_attempts: int = 0
     times_turned_away: int = 0
+    # Of earlier submissions: their time on the devices, and the highest step that they reached.
+    earlier_seconds: float = 0
+    best_step: float | None = None
 
 
 class OwnJobFinished(OwnerWait):

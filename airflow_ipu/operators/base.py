@@ -228,6 +228,12 @@ class IPUBaseOperator(BaseOperator):
     def _error_for(self, failure: Failure) -> BaseException:
         return error_for(failure)
 
+    def _publish_if_failed(self, context: Any, next_step: Wait | Outcome, facts: dict[str, Any]) -> None:
+        """A task that fails returns nothing, but how far it got is worth knowing."""
+        if self.do_xcom_push and isinstance(next_step, Outcome) and next_step.failure:
+            for key, value in facts.items():
+                context["ti"].xcom_push(key, value)
+
     def _publish(self, context: Any, facts: dict[str, Any]) -> dict[str, Any]:
         """Makes each key its own XCom."""
         if self.do_xcom_push and not self.multiple_outputs:

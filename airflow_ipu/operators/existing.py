@@ -16,6 +16,13 @@ from airflow_ipu.spec.validation import Budget, InvalidSpec, Options, plain_data
 if TYPE_CHECKING:
     from airflow_ipu.lifecycle.records import JobRef, Outcome
     from airflow_ipu.lifecycle.waits import Wait
+    from airflow_ipu.runtime.accounting import Account
+
+
+def _account_in(context: Any) -> Account:
+    from airflow_ipu.integration.store import trigger_store
+
+    return trigger_store(context["ti"]).account
 
 
 class _Arguments(Options):
@@ -45,13 +52,13 @@ class IPUScaleOperator(_ExistingJobOperator):
     def execute(self, context: Any) -> dict[str, Any]:
         if self.instances is None:
             raise IPUSpecError(f"Task {self.task_id}: instances: is None; give a number")
-        wait, found = self._run(self._scale, self._validated(_Arguments))
+        wait, found = self._run(self._scale, self._validated(_Arguments), _account_in(context))
         return self._conclude(context, self._wait_for(context, wait, found=found), found)
 
     def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> dict[str, Any]:
         return self._conclude(context, outcome_in(event), found)
 
-    async def _scale(self, arguments: _Arguments) -> tuple[Wait, dict[str, Any]]:
+    async def _scale(self, arguments: _Arguments, account: Account) -> tuple[Wait, dict[str, Any]]:
         """What to wait for, and the job as it was found."""
         from airflow_ipu.lifecycle.waits import JobScaled
         from airflow_ipu.runtime import existing
@@ -68,7 +75,7 @@ class IPUScaleOperator(_ExistingJobOperator):
             raise error_for(failure)
         found = job.whereabouts() | {"instances": status.instances, "url": await existing.url_of(cluster, job, status)}
         self.log.info("Scaling %s from %s to %s instances", job, status.instances, wanted)
-        await existing.set_instances(cluster, job, wanted)
+        await existing.set_instances(cluster, job, wanted, account)
         limits = {"timeouts": arguments.timeouts, "deadline": self._deadline()}
         return JobScaled.model_validate(limits | {"job": job, "since": time.time(), "instances": wanted}), found
 
@@ -101,7 +108,7 @@ class IPUDeleteOperator(_ExistingJobOperator):
 
         if self.job is None:
             self.log.info("No job was given, so there is nothing to delete")
-        elif going := self._run(self._delete):
+        elif going := self._run(self._delete, _account_in(context)):
             timeouts = self._validated(_Arguments).timeouts
             wait = JobGone(job=going, since=time.time(), timeouts=timeouts, deadline=self._deadline())
             self._checked(self._wait_for(context, wait))
@@ -109,9 +116,9 @@ class IPUDeleteOperator(_ExistingJobOperator):
     def execute_complete(self, context: Any, event: dict[str, str]) -> None:
         self._checked(outcome_in(event))
 
-    async def _delete(self) -> JobRef | None:
+    async def _delete(self, account: Account) -> JobRef | None:
         from airflow_ipu.runtime import removal
 
         job, status = await self._locate(self.job)
         self.log.info("Deleting %s" if status else "%s has already gone", job)
-        return await removal.remove(await self._clusters.get(job.conn_id), job)
+        return await removal.remove(await self._clusters.get(job.conn_id), job, account)

@@ -27,7 +27,7 @@ class IPUReapOperator(IPUBaseOperator):
         self.only_report = dry_run
 
     def execute(self, context: Any) -> list[str]:
-        from airflow_ipu.admin.reaper import reap, reap_records
+        from airflow_ipu.admin.reaper import account_for, reap, reap_records
         from airflow_ipu.integration import telemetry
         from airflow_ipu.integration.store import VARIABLES
         from airflow_ipu.lifecycle.records import JobRef
@@ -40,6 +40,7 @@ class IPUReapOperator(IPUBaseOperator):
             return await reap(cluster, place, installation, _look_up, self.only_report)
 
         findings = self._run(work)
+        account_for(findings, VARIABLES)
         for finding in findings:
             self.log.info("%s", finding.line(self.only_report))
         for line in reap_records(VARIABLES, _look_up, self.only_report):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from airflow_ipu.lifecycle.records import LARGE_RESULT, Outcome
 from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
 from airflow_ipu.operators.screening import mask_named_secrets, screened
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.spec.options import FailureRule, Keep, RestartPolicy, RunOptions, Timeouts
+from airflow_ipu.spec.options import FailureRule, Keep, Progress, RestartPolicy, RunOptions, Timeouts
 from airflow_ipu.spec.validation import InvalidSpec, plain_data
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class IPURunOperator(IPUBaseOperator):
         "timeouts",
         "keep",
         "keep_for",
+        "progress",
+        "labels",
     )
     operator_extra_links = (links.JobLink(), links.TensorBoardLink())
 
@@ -53,6 +55,8 @@ class IPURunOperator(IPUBaseOperator):
         keep_for: timedelta | float | None = None,
         wait: bool = True,
         get_logs: bool = True,
+        progress: Progress | dict[str, Any] | None = None,
+        labels: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -64,6 +68,8 @@ class IPURunOperator(IPUBaseOperator):
         self.keep_for = keep_for
         self.wait = wait
         self.get_logs = get_logs
+        self.progress = plain_data(progress)
+        self.labels = plain_data(labels)
         self.known_links: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
         self._claim: str | None = None
@@ -124,8 +130,10 @@ class IPURunOperator(IPUBaseOperator):
             self._facts |= {"restarts": ledger.restarts, "ipu_seconds": round(ledger.ipu_seconds, 3)}
             self._facts |= {"accelerator": submitted.accelerator, "devices": submitted.devices, "choice": ledger.choice}
             self._facts |= {"code": submitted.code.version} if submitted.code else {}
+            self._facts |= ledger.totals.facts
             self._claim = submitted.claim
-        self._link(context, links.ServiceLink.xcom_key, ledger.url)
+        self._link(context, links.ServiceLink.xcom_key, ledger.url and links.service_url(ledger.url, context["ti"]))
+        self._publish_if_failed(context, next_step, ledger.totals.facts)
         outcome = self._checked(self._defer_if_waiting(context, next_step))
         for outlet in self.outlets:
             with contextlib.suppress(TypeError, KeyError):
@@ -152,7 +160,8 @@ class IPURunOperator(IPUBaseOperator):
 
         owner, store, saved = self._open_store(context)
         ledger = begin_try(saved, owner, self._deadline(), time.time())
-        plan, record = self._plan_for(ledger, context), functools.partial(telemetry.record_job, owner)
+        plan = self._plan_for(ledger, context)
+        record = functools.partial(telemetry.record_job, owner, labels=plan.options.labels)
         return Worker(
             ledger,
             plan,

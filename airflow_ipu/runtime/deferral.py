@@ -12,7 +12,8 @@ from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_kept
 from airflow_ipu.lifecycle.records import Outcome
 from airflow_ipu.lifecycle.transcript import Recorder, Transcript
-from airflow_ipu.runtime import removal
+from airflow_ipu.lifecycle.usage import merged
+from airflow_ipu.runtime import accounting, removal
 from airflow_ipu.runtime.cluster import Clusters, path_of
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.saver import HistorySaver
@@ -31,6 +32,7 @@ class Deferral:
     try_id: str = ""
     # Called with the time of the last save, before anything is logged.
     on_resuming: Callable[[float], Awaitable[None]] | None = None
+    _history: History | None = None
 
     async def run(self, clusters: Clusters) -> Outcome:
         """Returns the outcome as it goes into the trigger's event."""
@@ -38,6 +40,7 @@ class Deferral:
         if not isinstance(wait, waits.RunWait):
             return await follow(clusters, wait, self.log)
         history, recorder = await self._load(wait)
+        self._history = history
         with HistorySaver(self.store, history, recorder, self.log.flush) as saver:
             say, show = (_recording(recorder, write) for write in (self.log.say, self.log.show or self.log.say))
             log = replace(self.log, say=say, show=show, on_story=saver.save_soon, on_output=saver.save_later)
@@ -69,6 +72,7 @@ class Deferral:
             await self.store.hand_over(outcome)
             cluster = await clusters.get(wait.job.conn_id)
             await cluster.client.delete(path_of(wait.job), wait.job.uid or "", DELETE_SECONDS)
+            outcome.usage = outcome.usage and outcome.usage.released(time.time())
             self.log.say(f"Deleted {wait.job}")
         except Exception as error:
             self.log.say(f"Leaving {wait.job} for the worker to delete: {type(error).__name__}")
@@ -82,9 +86,14 @@ class Deferral:
             facts = await self.store.task_facts()
             # Airflow never resets a deferred task, so only a clear can have taken its state away.
             facts = facts if facts.state else TaskFacts("restarting")
-            await removal.delete_if_orphan(await clusters.get(job.conn_id), job, facts)
+            # The next try will erase the XComs, which alone know when the job began.
+            looks = [self._history.usage] if self._history and self._history.usage else []
+            account = accounting.collecting(looks)
+            await removal.delete_if_orphan(await clusters.get(job.conn_id), job, facts, account=account)
             if facts.state in (*ENDED, "restarting"):
                 await self.store.forget_outcome(job.uid)
+                for usage in merged(looks).values():
+                    await self.store.account(usage)
         except Exception as error:
             self.log.say(f"Could not delete {job}, so it is left to the reaper: {error}")
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import services
+from airflow_ipu.runtime import accounting, services
+from airflow_ipu.runtime.accounting import Account
 from airflow_ipu.runtime.cluster import Cluster, path_of
 from airflow_ipu.spec.naming import SERVICE_LABEL
 
@@ -33,6 +36,10 @@ async def url_of(cluster: Cluster, job: JobRef, status: JobStatus) -> str | None
     return services.url_of(service) if service else None
 
 
-async def set_instances(cluster: Cluster, job: JobRef, instances: int) -> None:
+async def set_instances(cluster: Cluster, job: JobRef, instances: int, account: Account | None = None) -> None:
+    # The pods of instances that are scaled away will leave no trace.
+    if account and (status := await cluster.find(job)) and status.instances != instances:
+        with contextlib.suppress(Exception):
+            await account(await accounting.look(cluster, job, status))
     scale = {"metadata": {"uid": job.uid}, "spec": {"replicas": instances}}
     await cluster.client.request("PATCH", f"{path_of(job)}/scale", body=scale)

@@ -12,6 +12,7 @@ from functools import partial
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle import waits
+from airflow_ipu.lifecycle.goodput import end_of, times_of, usage_of
 from airflow_ipu.lifecycle.history import History, PodRun
 from airflow_ipu.lifecycle.instances import Instance, Instances
 from airflow_ipu.lifecycle.output import result_of
@@ -19,7 +20,9 @@ from airflow_ipu.lifecycle.records import LARGE_RESULT, NO_CONNECTION, Failure, 
 from airflow_ipu.lifecycle.rules import LINES_SHOWN, diagnose
 from airflow_ipu.lifecycle.verdict import Pending, Reached, Verdict, assess, went_wrong
 from airflow_ipu.runtime.capacity import await_capacity
+from airflow_ipu.runtime.checker import LogChecker
 from airflow_ipu.runtime.cluster import Cluster, Clusters, NoConnection, explain
+from airflow_ipu.runtime.monitor import Monitor
 from airflow_ipu.runtime.observer import Observer
 from airflow_ipu.runtime.podlog import PodLog
 from airflow_ipu.runtime.story import TaskLog, tell_news
@@ -30,6 +33,8 @@ LAST_LOOK_SECONDS = 20
 BRIEF_SECONDS = 3
 # For each of the user's patterns, on a failed pod's last lines.
 PATTERN_SECONDS = 2
+# A job that reports progress has its time split again this often, for the UI.
+RECOUNT_SECONDS = 5
 
 
 async def follow(clusters: Clusters, wait: waits.Wait, log: TaskLog, history: History | None = None) -> Outcome:
@@ -73,6 +78,10 @@ class _Follower:
         self.seen = Observer(cluster, wait, history, stack)
         self.logs: dict[str, PodLog] = {}
         self.reason = ""
+        # Made with the first log that is followed.
+        self.monitor: Monitor | None = None
+        self.checker: LogChecker | None = None
+        self.counted_at = 0.0
 
     async def run(self) -> Outcome:
         try:
@@ -94,6 +103,8 @@ class _Follower:
         while True:
             self.seen.changed.clear()
             self.seen.check()
+            if self.checker and self.seen.job:
+                await self.checker.read_overdue(self.seen.job)
             verdict = await self._assess()
             if not isinstance(verdict, Pending) and (is_fresh or self._is_certain(verdict)):
                 return verdict
@@ -108,6 +119,8 @@ class _Follower:
             elif isinstance(verdict, Pending):
                 await self._say_why(verdict)
                 until = min(verdict.until, self.seen.next_event_read())
+                if self.checker and self.seen.job:
+                    until = min(until, self.checker.next_check(self.seen.job))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if until == math.inf else until - time.time()):
                         await self.seen.changed.wait()
@@ -127,7 +140,19 @@ class _Follower:
             if not (isinstance(self.wait, waits.RunWait) and await self._read_a_log(self.wait)):
                 break
         self.history.see_time(now := time.time())
+        self._count_usage()
         return assess(self.seen.job, self.history, self.wait, now, exists=self.seen.exists)
+
+    def _count_usage(self, failure: Failure | None = None) -> None:
+        job, self.counted_at = self.seen.job, time.time()
+        if job and isinstance(self.wait, waits.RunWait):
+            usage = self.history.usage = usage_of(self.wait.job, job, self.history, self.counted_at)
+            usage.times = times_of(Instances(job, self.history), self.history, self.wait, self.counted_at, failure)
+
+    def _on_report(self) -> None:
+        if time.time() > self.counted_at + RECOUNT_SECONDS:
+            self._count_usage()
+        self.log.on_progress()
 
     async def _read_a_log(self, wait: waits.RunWait) -> bool:
         """Follows the pods that run. Returns whether it has dealt with one that had ended."""
@@ -154,7 +179,10 @@ class _Follower:
             prefix = "" if is_alone else f"[{pod.name.removeprefix(job.name + '-')}] "
             write = self.log.show or self.log.say
             show = (lambda line: write(prefix + line)) if wait.logs == "show" else None
-            self.logs[pod.uid] = PodLog(self.cluster.client, wait.job, pod, job.secrets, self.log, show)
+            if self.monitor is None:
+                self.monitor = Monitor(wait, self.history, self.log, self._on_report, self.seen.changed.set)
+                self.checker = LogChecker(wait, self.history, self.log, self.logs, self._count_usage)
+            self.logs[pod.uid] = PodLog(self.cluster.client, wait.job, pod, job.secrets, self.log, show, self.monitor)
             self.stack.push_async_callback(self.logs[pod.uid].stop)
         return self.logs[pod.uid]
 
@@ -180,7 +208,14 @@ class _Follower:
             return outcome
         if isinstance(verdict, Failure) and verdict.code in ("start_timeout", "deadline"):
             await self._show_init_container(verdict, wait)
+        if isinstance(verdict, Failure) and (verdict.is_our_stop or verdict.code == "run_timeout"):
+            await self._add_last_lines(verdict, wait)
+            self.log.tell(history.story, "restarting", verdict.message)
+            outcome.story = history.story
         instances = Instances(job, history)
+        self._count_usage(outcome.failure)
+        outcome.usage, outcome.metrics = history.usage, history.metrics
+        outcome.ended_at = (end_of(instances) if isinstance(verdict, Reached) else None) or now
         outcome.restarts = instances.restarts
         outcome.waited = max((history.admitted_at or now) - job.created_at, 0)
         outcome.ran = max(now - (history.admitted_at or now), 0)
@@ -197,6 +232,12 @@ class _Follower:
             except ValueError as error:
                 outcome.failure = Failure(code="bad_result", action="fail", message=str(error), may_be_kept=True)
         return outcome
+
+    async def _add_last_lines(self, failure: Failure, wait: waits.RunWait) -> None:
+        """Of a pod that is stopped while it runs."""
+        pods = [pod for pod in self.history.pods.values() if pod.uid in self.logs and failure.pod in (None, pod.name)]
+        if pods:
+            failure.last_lines = (await self._log_of(pods[-1], wait).last_lines())[-LINES_SHOWN:]
 
     async def _show_init_container(self, failure: Failure, wait: waits.RunWait) -> None:
         """Its output may say why it never ended, and goes with the pod."""

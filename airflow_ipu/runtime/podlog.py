@@ -16,6 +16,7 @@ from airflow_ipu.lifecycle.mpi import RankLines
 from airflow_ipu.lifecycle.output import INCOMPLETE, LogReader, readable, result_in, since_time
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime.cluster import collection
+from airflow_ipu.runtime.monitor import Monitor
 from airflow_ipu.runtime.story import TaskLog
 
 # Failure rules see this many of a failed pod's last lines, each cut to this length.
@@ -39,9 +40,10 @@ class PodLog:
         secrets: Sequence[str],
         log: TaskLog,
         show: Callable[[str], None] | None,
+        monitor: Monitor | None = None,
     ) -> None:
         self._client, self._pod, self._secrets, self._log, self._show = client, pod, secrets, log, show
-        self._job = job
+        self._job, self._monitor = job, monitor
         self._path = f"{collection(job.namespace, 'Pod')}/{pod.name}/log"
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._from_start = not pod.cursor.stamp and not pod.log_read
@@ -52,7 +54,9 @@ class PodLog:
         self._ranks = RankLines()
         # Since when no stream has been open.
         self._unread_since = (pod.started_at or time.time()) if self._from_start else 0
-        self._must_rescan = False
+        self._must_rescan = self._is_busy = False
+        # Where the cursor was when lines after it were last found to be missing.
+        self._gap_after: str | None = None
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._follow())
@@ -61,6 +65,21 @@ class PodLog:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    async def catch_up(self) -> None:
+        """Reads afresh all that the pod has written so far. A stream can be dead without saying so."""
+        if self._is_busy:
+            return
+        await self.stop()
+        began, last_read, self._task = time.time(), self._pod.cursor.stamp, None
+        with contextlib.suppress(KubeError):
+            await self._read(follow=False)
+            # A kubelet that has no such log says so with a 200, in a line without a timestamp.
+            if self._reader.has_begun or not self._reader.has_had_bytes:
+                self._pod.activity.checked_at = began
+            if last_read and not (self._reader.first_stamp and self._reader.first_stamp <= last_read):
+                self._note_gap(last_read)
+        self.start()
 
     async def finish(self) -> None:
         """Reads what is left of an ended pod's log."""
@@ -129,7 +148,7 @@ class PodLog:
         params["follow"] = "true" if follow else None
         silence = SILENCE_SECONDS if follow else LAST_READ_SECONDS
         async with self._client.open("GET", self._path, params, silence=silence) as content:
-            self._reader = LogReader(cursor)
+            self._reader = LogReader(cursor, self._see_output)
             # Part of a result came on an earlier stream, and a piece may have been lost between the two.
             self._must_rescan |= self._pod.logged_result == INCOMPLETE
             was_unread, last_stamp = time.time() - self._unread_since > UNREAD_SECONDS, cursor.stamp
@@ -155,12 +174,23 @@ class PodLog:
         else:
             first_at = seconds(first_served) or time.time()
             has_gap, what = first_at > (self._pod.started_at or first_at) + UNREAD_SECONDS, "has nothing from its start"
+        if has_gap:
+            self._note_gap(last_read)
         if has_gap and not self._warned:
             self._warned = True
             self._log.say(
                 f"Warning: the log of pod {self._pod.name} was not followed for a while, and {what}. If the kubelet "
                 "rotated it meanwhile, as it does at 10 MiB by default, lines are missing, with any result in them"
             )
+
+    def _note_gap(self, last_read: str) -> None:
+        if self._gap_after != last_read:
+            self._gap_after, self._pod.cursor.unfinished = last_read, 0
+            self._pod.activity.start_over(time.time())
+
+    def _see_output(self, stamp: str, text: bytes) -> None:
+        if self._monitor:
+            self._monitor.see_output(self._pod, stamp, text, self._secrets)
 
     async def _rescan(self) -> None:
         """Reads the result again from the log's start, showing nothing."""
@@ -170,14 +200,17 @@ class PodLog:
         self._pod.logged_result = pod.logged_result or INCOMPLETE
 
     async def _take(self, lines: Iterator[bytes]) -> None:
-        more = True
-        while more:
-            # One slice for each turn of the loop, however many pods have a backlog.
-            async with self._client.bulk_work:
-                more = self._take_slice(lines)
-                await asyncio.sleep(0)
-            if pause := self._log.take_pause():
-                await asyncio.sleep(pause)
+        more = self._is_busy = True
+        try:
+            while more:
+                # One slice for each turn of the loop, however many pods have a backlog.
+                async with self._client.bulk_work:
+                    more = self._take_slice(lines)
+                    await asyncio.sleep(0)
+                if pause := self._log.take_pause():
+                    await asyncio.sleep(pause)
+        finally:
+            self._is_busy = False
         self._log.on_output()
 
     def _take_slice(self, lines: Iterator[bytes]) -> bool:
@@ -197,6 +230,8 @@ class PodLog:
             self._pod.logged_result = result
         text = readable(line, self._secrets)
         self._tail.append(text[:TAIL_WIDTH])
+        if self._monitor:
+            self._monitor.see_line(self._pod, text)
         if self._show:
             self._show(text)
 

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
 from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import services
+from airflow_ipu.runtime import accounting, services
+from airflow_ipu.runtime.accounting import Account
 from airflow_ipu.runtime.cluster import Cluster, collection, path_of
 from airflow_ipu.spec.naming import JOB_LABEL, SERVICE_LABEL, owner_of
 
 
-async def delete(cluster: Cluster, job: JobRef, patience: float | None = None) -> JobStatus | None:
+async def delete(
+    cluster: Cluster, job: JobRef, patience: float | None = None, account: Account | None = None
+) -> JobStatus | None:
     """Deletes the job and its Service. Returns what it found, or None if the job had already gone."""
-    status = await cluster.find(job, patience)
-    if status and not status.deleting_since:
+    if (status := await cluster.find(job, patience)) is None:
+        return None
+    usage = await accounting.look(cluster, job, status) if account else None
+    if not status.deleting_since:
         await cluster.client.delete(path_of(job), status.uid, patience)
-    if status and (service := status.metadata.get(SERVICE_LABEL)):
+    usage = usage and usage.released(time.time())
+    if service := status.metadata.get(SERVICE_LABEL):
         await services.remove(cluster, job, service, patience)
+    if account and usage and usage.owner:
+        with contextlib.suppress(Exception):
+            await account(usage)
     return status
 
 
 async def delete_if_orphan(
-    cluster: Cluster, job: JobRef, task: TaskFacts | None, patience: float | None = None, asking_try: float = math.inf
+    cluster: Cluster,
+    job: JobRef,
+    task: TaskFacts | None,
+    patience: float | None = None,
+    asking_try: float = math.inf,
+    account: Account | None = None,
 ) -> str | None:
     """Returns a line for the log. The job is read after its task, which retains it just before it ends."""
     if (status := await cluster.find(job, patience)) is None:
@@ -34,13 +49,13 @@ async def delete_if_orphan(
         return f"Leaving {job}: a later try has made it"
     orphan, why = is_orphan(status, task, time.time())
     if orphan:
-        await delete(cluster, job.beside(job.name, status.uid), patience)
+        await delete(cluster, job.beside(job.name, status.uid), patience, account)
     return f"Deleted {job}: {why}" if orphan else f"Leaving {job}: {why}"
 
 
-async def remove(cluster: Cluster, job: JobRef) -> JobRef | None:
+async def remove(cluster: Cluster, job: JobRef, account: Account | None = None) -> JobRef | None:
     """Deletes the job. Returns it, with its UID, unless nothing of it is left to wait for."""
-    if status := await delete(cluster, job):
+    if status := await delete(cluster, job, account=account):
         return job.beside(job.name, status.uid)
     if job.uid is None:
         return None

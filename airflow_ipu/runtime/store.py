@@ -8,12 +8,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from airflow_ipu.lifecycle.history import History
+from airflow_ipu.lifecycle.history import Glance, History
 from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.output import INCOMPLETE
 from airflow_ipu.lifecycle.ownership import TaskFacts
-from airflow_ipu.lifecycle.records import LARGE_RESULT, Failure, Outcome, Stored
+from airflow_ipu.lifecycle.records import LARGE_RESULT, Failure, Outcome
+from airflow_ipu.lifecycle.stored import Stored
 from airflow_ipu.lifecycle.transcript import Line, Recorder, Transcript, lines_in
+from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.runtime import accounting
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.naming import TaskRef
 
@@ -31,6 +34,9 @@ MANIFESTS_KEPT = 2_000_000
 # A copy of the ledger, less the results: for the UI, which reads XCom on every version of Airflow.
 LEDGER_XCOM = "ipu_ledger"
 HISTORY_XCOM = "ipu_history"
+# Small copies, for views that read those of many tasks: the ledger's usage, and how far the running job has got.
+USAGE_XCOM = "ipu_usage"
+GLANCE_XCOM = "ipu_progress"
 # Large things are XComs of their own, which the history or a trigger's event refers to. The worker removes them.
 PART_PREFIX = "ipu_part_"
 OUTCOME_PART = "outcome"
@@ -78,6 +84,10 @@ class Manifests(Stored):
     tries: dict[int, dict[str, Any]] = {}
 
 
+class Usages(Stored):
+    jobs: list[JobUsage] = []
+
+
 @dataclass
 class Store:
     airflow: Airflow
@@ -85,6 +95,8 @@ class Store:
     # By pod: the large result that is stored already.
     _results_apart: dict[str, str] = field(default_factory=dict)
     _archives: Archives | None = None
+    _usage: list[JobUsage] = field(default_factory=list)
+    _glance: Glance | None = None
 
     async def task_facts(self) -> TaskFacts:
         return await self.airflow.task_facts() or TaskFacts("removed")
@@ -95,8 +107,14 @@ class Store:
 
     async def save_ledger(self, ledger: Ledger) -> None:
         await self.airflow.set("state", LEDGER_KEY, ledger.model_dump_json())
-        shown = ledger.model_dump_json(exclude={"outcome": {"results"}, "history": True})
+        shown = ledger.model_dump_json(exclude={"outcome": {"results"}, "history": True, "usage": True})
         await self.airflow.set("xcom", LEDGER_XCOM, shown)
+        if ledger.usage != self._usage:
+            await self.airflow.set("xcom", USAGE_XCOM, Usages(jobs=ledger.usage).brief_json())
+            self._usage = ledger.usage
+
+    async def account(self, usage: JobUsage) -> None:
+        await self.airflow.set("variable", accounting.key_of(usage), usage.brief_json())
 
     async def drop_results(self, ledger: Ledger) -> None:
         await self.airflow.set("state", LEDGER_KEY, ledger.model_dump_json(exclude={"outcome": {"results"}}))
@@ -160,6 +178,9 @@ class Store:
             await self.airflow.set("xcom", PART_PREFIX + key, packed)
             recorder.note_saved(key)
         await self.airflow.set("xcom", HISTORY_XCOM, text)
+        if (history.metrics or history.silent_since or self._glance) and history.glance != self._glance:
+            self._glance = history.glance
+            await self.airflow.set("xcom", GLANCE_XCOM, self._glance.brief_json())
         for key in unwanted:
             assert recorder
             await self.airflow.delete_xcom(PART_PREFIX + key)

@@ -21,6 +21,7 @@ class TaskLog:
     # Called when the history has grown: by a line of the story, or by the job's output.
     on_story: Callable[[], None] = lambda: None
     on_output: Callable[[], None] = lambda: None
+    on_progress: Callable[[], None] = lambda: None
     # Where a job's own lines go, if they may be held back and joined.
     show: Callable[[str], None] | None = None
     flush: Callable[[], None] = lambda: None

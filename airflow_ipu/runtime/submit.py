@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import time
 
+from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.lifecycle import actions
+from airflow_ipu.lifecycle.goodput import usage_of
+from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.ownership import owner_in
 from airflow_ipu.lifecycle.plan import Choice, Plan
@@ -43,16 +47,19 @@ async def create(
 ) -> actions.Event:
     if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
         return failure
+    capacity = await cluster.capacity_for(choice.kind)
+    had_room = capacity is not None and capacity.free >= choice.devices * choice.instances
     try:
-        created = await cluster.client.create(collection(job.namespace, job.kind), body)
-        return actions.Created(created["metadata"]["uid"])
+        created = choice.kind.status(await cluster.client.create(collection(job.namespace, job.kind), body))
+        assert created
+        return _created(job, created, time.time(), had_room)
     except ApiError as error:
         refusal = error
     # An earlier request may have been stored, and its reply lost. A quota is checked before the name is.
     status = await cluster.find(job)
     its_owner = owner_in(status, owner.installation)
     if status and its_owner and owner.continues(its_owner) and not status.deleting_since:
-        return actions.Created(status.uid)
+        return _created(job, status, status.created_at, had_room)
     message = redact(masked(explain(refusal), secrets_of(body)))
     if refusal.reason == "AlreadyExists":
         return actions.NameTaken()
@@ -67,3 +74,8 @@ async def create(
     if refusal.denied_by_webhook or refusal.status in (400, 422):
         raise InvalidSpec(f"The cluster refused the job. {message}")
     raise KubeError(message)
+
+
+def _created(job: JobRef, status: JobStatus, at: float, had_room: bool) -> actions.Created:
+    usage = usage_of(job, status, History(), at)
+    return actions.Created(status.uid, usage.model_copy(update={"submitted_at": at, "had_room": had_room}))

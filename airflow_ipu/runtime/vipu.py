@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -23,6 +24,7 @@ REFUSAL_SECONDS = 60
 class Capacity:
     used: int
     free: int
+    used_by_namespace: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def total(self) -> int:
@@ -38,7 +40,9 @@ class VipuProxy:
 
     async def capacity(self, max_age: float = 10) -> Capacity:
         reply = await self._shared_answer(None, max_age)
-        return Capacity(_number(reply, "total", "used"), _number(reply, "total", "available"))
+        used, free = _number(reply, "total", "used"), _number(reply, "total", "available")
+        counts = {name: each.get("used") for name, each in reply.items() if name != "total" and isinstance(each, dict)}
+        return Capacity(used, free, {name: count for name, count in counts.items() if isinstance(count, int)})
 
     async def capacity_if_known(self, max_age: float = 10) -> Capacity | None:
         """Jobs run without the proxy; it only improves what we can say of them."""

@@ -18,7 +18,8 @@ from airflow_ipu.lifecycle.ownership import TaskFacts, retention
 from airflow_ipu.lifecycle.phases import Step, advance
 from airflow_ipu.lifecycle.plan import Choice, Plan, Purpose
 from airflow_ipu.lifecycle.records import NO_CONNECTION, Failure, JobRef, Outcome
-from airflow_ipu.runtime import code, existing, removal, services, submit
+from airflow_ipu.lifecycle.usage import JobUsage, merged
+from airflow_ipu.runtime import accounting, code, existing, removal, services, submit
 from airflow_ipu.runtime.cluster import Clusters
 from airflow_ipu.runtime.follow import follow, follow_unless_deferred
 from airflow_ipu.runtime.git import FetchFailed
@@ -50,6 +51,7 @@ class Worker:
     on_job_ended: Callable[[Outcome, Sequel], None] = lambda outcome, sequel: None
     is_sensitive: NameTest = lambda name: False
     _saved: Ledger | None = None
+    _history: History | None = None
 
     async def run(self, resumed: Outcome | None = None) -> waits.Wait | Outcome:
         """Takes the outcome of a deferred wait. Returns the next wait to defer, or the task's own outcome."""
@@ -80,12 +82,19 @@ class Worker:
             async with asyncio.timeout(None if will_retry else ASK_SECONDS):
                 said = await self.store.task_facts()
                 facts = facts if await self._is_current(said) else said
+        looks: list[JobUsage] = []
+        account = accounting.collecting(looks)
         for old in ledger.retiring:
-            await removal.delete(await self.clusters.get(old.conn_id), old, DELETE_SECONDS)
+            await removal.delete(await self.clusters.get(old.conn_id), old, DELETE_SECONDS, account)
         if job := ledger.job:
             cluster = await self.clusters.get(job.conn_id)
-            if news := await removal.delete_if_orphan(cluster, job, facts, DELETE_SECONDS, owner.try_number):
+            if news := await removal.delete_if_orphan(cluster, job, facts, DELETE_SECONDS, owner.try_number, account):
                 self.log.say(news)
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(ASK_SECONDS):
+                followed = [self._history.usage] if self._history and self._history.usage else []
+                for usage in merged([*followed, *looks]).values() if looks else ():
+                    await self.store.account(usage)
         if timed_out and ledger.outcome is None:
             failure = Failure(code="deadline", message="The task's execution_timeout passed.")
             await self._record(advance(ledger, failure, self.plan, time.time()))
@@ -102,7 +111,7 @@ class Worker:
     async def _record(self, step: Step) -> actions.Action:
         self.ledger = step.ledger
         for moment in step.news:
-            self.log.tell(self.ledger.story, moment.stage, moment.text)
+            self.log.tell(self.ledger.story, moment.stage, moment.text, moment.at)
         if self.ledger != self._saved:
             await self.store.save_ledger(self.ledger)
             self._saved = self.ledger
@@ -131,7 +140,7 @@ class Worker:
                 cluster = await self.clusters.get(job.conn_id)
                 return await services.publish(cluster, job, serving, self.ledger.owner.installation, self.log)
             case actions.Delete(jobs):
-                return actions.Deleted([going for job in jobs if (going := await self._delete(job))])
+                return await self._delete(jobs)
         assert isinstance(action, waits.Wait)
         return await self._wait(action)
 
@@ -167,24 +176,35 @@ class Worker:
         if self.ledger.phase != "attaching" or self.plan.purpose is Purpose.SENSE:
             return actions.Found(job, status)
         saved = await self.store.handed_over(job.uid)
-        if saved and saved.failure and saved.failure.code != "job_failed" and status and not status.deleting_since:
+        if (
+            saved
+            and saved.failure
+            and (saved.failure.code != "job_failed" or saved.failure.is_our_stop)
+            and status
+            and not status.deleting_since
+        ):
             # An earlier try gave up waiting but never deleted the job, so it may yet do well.
             await self.store.forget_outcome(job.uid)
         return actions.Found(job, status, saved)
 
-    async def _delete(self, job: JobRef) -> JobRef | None:
-        if going := await removal.remove(await self.clusters.get(job.conn_id), job):
-            self.log.say(f"Deleting {job}")
-        await self.store.forget_outcome(job.uid)
-        return going
+    async def _delete(self, jobs: list[JobRef]) -> actions.Deleted:
+        deleted, counted = actions.Deleted([]), {usage.uid for usage in self.ledger.usage if usage.is_released}
+        for job in jobs:
+            account = None if job.uid in counted else accounting.collecting(deleted.usage)
+            if going := await removal.remove(await self.clusters.get(job.conn_id), job, account):
+                self.log.say(f"Deleting {job}")
+                deleted.still_going.append(going)
+            await self.store.forget_outcome(job.uid)
+        return deleted
 
     async def _wait(self, wait: waits.Wait) -> actions.WaitEnded | None:
         earlier = self.ledger.history
         is_same_job = earlier and isinstance(wait, waits.RunWait) and earlier.uid == wait.job.uid
-        history = earlier.model_copy(deep=True) if earlier and is_same_job else History()
+        history = self._history = earlier.model_copy(deep=True) if earlier and is_same_job else History()
         with HistorySaver(self.store, history) as saver:
-            # Only the UI reads this copy, so it is saved when the story grows and not with every line.
-            log = TaskLog(self.log.say, on_story=saver.save_soon) if isinstance(wait, waits.RunWait) else self.log
+            # Only the UI reads this copy, so it is saved with news and progress, and not with every line.
+            saving = TaskLog(self.log.say, on_story=saver.save_soon, on_progress=saver.save_later)
+            log = saving if isinstance(wait, waits.RunWait) else self.log
             outcome = await follow_unless_deferred(self.clusters, wait, log, history, self.deferrable)
         if outcome:  # The worker may have been frozen meanwhile.
             await self._check_current()
@@ -215,5 +235,7 @@ class Worker:
         if outcome.failure and outcome.failure.code == "cluster":
             raise KubeError(outcome.failure.message)
         if self.ledger.phase == "running" and self.plan.purpose is not Purpose.SENSE:
-            outcome = await self.store.prevailing(outcome)
+            # What was handed over was saved before the trigger had deleted the job.
+            released = {"usage": outcome.usage} if outcome.usage and outcome.usage.is_released else {}
+            outcome = (await self.store.prevailing(outcome)).model_copy(update=released)
         return actions.WaitEnded(outcome, history)

@@ -29,8 +29,8 @@ COMPONENTS = {
     "api-server": [],
     "dag-processor": [],
     # Their log servers would listen on every interface, and local files serve as well.
-    "scheduler": ["--skip-serve-logs"],
     "triggerer": ["--skip-serve-logs"],
+    "scheduler": ["--skip-serve-logs"],
 }
 
 # For a folder whose DAGs should all run by themselves.
@@ -97,6 +97,9 @@ class LocalAirflow:
     def start_all(self) -> None:
         self.run("airflow", "db", "migrate")
         for component in COMPONENTS:
+            # A task fails if the API is not yet there, and a scheduler starts tasks at once.
+            if component == "scheduler":
+                wait_for(self._health, f"Airflow's API to listen; its logs are in {self.home}", 240, every=0.2)
             self.start(component)
 
     def run(self, module: str, *arguments: str) -> str:
@@ -128,13 +131,16 @@ class LocalAirflow:
         self.processes.pop(name).wait()
 
     def _is_healthy(self) -> bool:
+        health = self._health()
+        return bool(health) and all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
+
+    def _health(self) -> dict[str, Any]:
         if dead := [name for name, process in self.processes.items() if process.poll() is not None]:
             raise SandboxError(f"Airflow's {dead[0]} stopped: {(self.home / f'{dead[0]}.log').read_text()[-3000:]}")
         try:
-            health = self._http.get("/api/v2/monitor/health").json()
+            return self._http.get("/api/v2/monitor/health").json()
         except httpx.TransportError:
-            return False
-        return all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
+            return {}
 
     def token(self, user: str) -> str:
         return self._http.post("/auth/token", json={"username": user, "password": self.password}).json()["access_token"]

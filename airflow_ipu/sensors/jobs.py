@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_ipu.lifecycle.records import Outcome
 from airflow_ipu.operators.base import IPUBaseOperator
 from airflow_ipu.sensors.base import IPUBaseSensor
-from airflow_ipu.spec.options import FailureRule, RunOptions, Timeouts
+from airflow_ipu.spec.options import FailureRule, Progress, RunOptions, Timeouts
 from airflow_ipu.spec.validation import plain_data
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class IPUPartitionSensor(_JobSensor):
 class IPUJobSensor(_JobSensor):
     """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`."""
 
-    template_fields: Sequence[str] = ("timeouts", *_JobSensor.template_fields)
+    template_fields: Sequence[str] = ("timeouts", "progress", *_JobSensor.template_fields)
 
     def __init__(
         self,
@@ -57,11 +57,13 @@ class IPUJobSensor(_JobSensor):
         timeouts: Timeouts | dict[str, Any] | None = None,
         failure_rules: Sequence[FailureRule | dict[str, Any]] | None = None,
         get_logs: bool = True,
+        progress: Progress | dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.timeouts = plain_data(timeouts)
         self.get_logs = get_logs
+        self.progress = plain_data(progress)
         self.failure_rules = plain_data(failure_rules)
         self._validated(RunOptions, parsing=True)
 
@@ -93,9 +95,11 @@ class IPUJobSensor(_JobSensor):
         next_step = self._run(worker.run, resumed)
         assert worker.ledger.job
         found = worker.ledger.job.whereabouts()
+        if worker.ledger.outcome:
+            self._publish_if_failed(context, next_step, worker.ledger.totals.facts)
         outcome, facts = self._checked(self._defer_if_waiting(context, next_step, found=found)), self._given | found
         if results := outcome.values():
             as_list = len(results) > 1 or isinstance(facts.get("result"), list)
-            facts |= {"restarts": outcome.restarts, "ipu_seconds": outcome.ipu_seconds}
+            facts |= {"restarts": outcome.restarts, "ipu_seconds": outcome.ipu_seconds} | worker.ledger.totals.facts
             facts |= {"result": results if as_list else results[0]}
         return self._publish(context, facts)

@@ -20,9 +20,12 @@ from airflow_ipu.spec.validation import (
     Cores,
     Count,
     KubeObject,
+    Labels,
+    Limit,
     Names,
     ObjectName,
     Options,
+    Pattern,
     Seconds,
     Text,
     plain_data,
@@ -98,6 +101,8 @@ class Timeouts(Options):
     pod_error: Seconds | None = 120
     ready: Seconds | None = 3600
     deletion: Seconds | None = 300
+    silence: Limit | None = None
+    run: Limit | None = None
     restart_grace: Seconds = 60
     back_off: Seconds = 5
 
@@ -113,16 +118,30 @@ class FailureRule(Options):
     action: Action
     exit_codes: ExitCodes = None
     reasons: Names = []
-    log_pattern: str | None = None
+    log_pattern: Pattern | None = None
     advice: str = ""
+    while_running: bool = False
 
-    @field_validator("log_pattern")
+    @model_validator(mode="after")
+    def _a_running_pod_has_only_its_log(self) -> Self:
+        if self.while_running and (self.exit_codes or self.reasons or not self.log_pattern):
+            raise ValueError("while_running needs a log_pattern, and no exit_codes or reasons, which come with an end")
+        return self
+
+
+class Progress(Options):
+    """How to read a job's metrics from its output, and how long its `step` may stand still."""
+
+    pattern: Pattern | None = None
+    total: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    stall_after: Limit | None = None
+    start_within: Limit | None = None
+
+    @field_validator("pattern")
     @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"is not a regular expression: {error}") from None
+    def _names_a_metric(cls, pattern: str | None) -> str | None:
+        if pattern is not None and not re.compile(pattern).groupindex:
+            raise ValueError(r"needs a named group for each metric, such as (?P<step>\d+)")
         return pattern
 
 
@@ -223,6 +242,7 @@ class WithEnv(Options):
         return fields | {"env": values, "env_sources": sources}
 
 
+CPU = "cpu"
 ACCELERATORS = {
     "nvidia": "nvidia.com/gpu",
     "amd": "amd.com/gpu",
@@ -279,6 +299,12 @@ class RunOptions(Options):
     keep_for: Seconds | None = None
     wait: bool = True
     get_logs: bool = True
+    progress: Progress | None = None
+    labels: Labels = {}
+
+    @property
+    def needs_output(self) -> bool:
+        return bool(self.progress or self.timeouts.silence or any(rule.while_running for rule in self.failure_rules))
 
     @field_validator("restart_policy", mode="before")
     @classmethod

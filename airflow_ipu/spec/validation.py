@@ -20,6 +20,8 @@ from pydantic import (
     model_validator,
 )
 
+from airflow_ipu.spec.naming import PREFIX
+
 
 class InvalidSpec(ValueError):
     """What the user asked for can never run. The message names the field and the fix."""
@@ -74,6 +76,27 @@ def _shaped(pattern: str, wanted: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
+def _as_labels(labels: dict[str, str]) -> dict[str, str]:
+    word = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+    rule = "up to 63 letters, digits, -, _ and ., with a letter or digit at each end"
+    for key, value in labels.items():
+        if key.startswith(PREFIX):
+            raise ValueError(f"{key} is a name that the provider uses itself")
+        if not re.fullmatch(rf"([a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?/)?{word}", key):
+            raise ValueError(f"Kubernetes needs a label's name to be {rule}, not {key!r:.80}")
+        if value and "{{" not in value and not re.fullmatch(word, value):
+            raise ValueError(f"Kubernetes needs the value of {key} to be {rule}, not {value!r:.80}")
+    return labels
+
+
 def is_resolved_later(value: Any) -> bool:
     """Whether `value` holds a task's output or a DAG's param."""
     if type(value) in (dict, list, tuple):
@@ -99,6 +122,9 @@ def plain_data(value: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(ge=0, allow_inf_nan=False)]
+Limit = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0, allow_inf_nan=False)]
+Pattern = Annotated[str, AfterValidator(_compiles)]
+Labels = Annotated[dict[str, Text], AfterValidator(_as_labels)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 Budget = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]

@@ -27,6 +27,7 @@ class IPUTrigger(BaseTrigger):
         self.wait, self.deferred_at = read_wait(watch), deferred_at
         self.log_file, self.has_connection = log_file, has_connection
         self._fired = False
+        self._running: Deferral | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {name: getattr(self, name) for name in ("deferred_at", "log_file", "has_connection")}
@@ -49,7 +50,8 @@ class IPUTrigger(BaseTrigger):
                 clusters.callback(batcher.close)
                 async with asyncio.TaskGroup() as group:
                     group.create_task(await_next_loop(self.deferred_at))
-                    outcome = await self._deferral(batcher).run(clusters)
+                    self._running = self._deferral(batcher)
+                    outcome = await self._running.run(clusters)
                     await batcher.drain()
         self._fired = True
         yield TriggerEvent({"outcome": outcome.brief_json()})
@@ -73,7 +75,7 @@ class IPUTrigger(BaseTrigger):
         from airflow_ipu.runtime.batching import Batcher
 
         async with shared_clusters(self.has_connection) as clusters:
-            await self._deferral(Batcher(self._say)).cancel(clusters)
+            await (self._running or self._deferral(Batcher(self._say))).cancel(clusters)
 
     def _deferral(self, batcher: Batcher) -> Deferral:
         from airflow_ipu.integration.logs import logged_since

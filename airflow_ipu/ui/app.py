@@ -10,12 +10,18 @@ from airflow.api_fastapi.auth.managers.models.resource_details import AccessView
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse, RedirectResponse, Response
 
+from airflow_ipu.admin.usage import BY_DAG, Report, as_csv
 from airflow_ipu.integration import settings
 from airflow_ipu.integration.internals import get_auth_manager, get_user, requires_access_dag
+from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.ui.survey import Survey, Surveyor
-from airflow_ipu.ui.timeline import Timeline, manifests, timeline
+from airflow_ipu.ui.timeline import Timeline, manifests, saved_for, timeline
+from airflow_ipu.ui.usage import check_length, usage_report
 
 STATIC = Path(__file__).with_name("static")
+ASSETS = {file.name: file for file in STATIC.rglob("*") if file.suffix in (".js", ".css")}
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'self'",
     "X-Content-Type-Options": "nosniff",
@@ -37,6 +43,21 @@ class Overview:
     clusters: list[Survey]
 
 
+async def _surveyed(conn_id: str | None = None) -> list[Surveyor]:
+    """Only connections that an administrator has listed are ever read."""
+    places = (place for place in settings.ui_places() if conn_id in (None, place[0]))
+    surveyors = [_surveyors.setdefault(place, Surveyor(*place)) for place in places]
+    await asyncio.gather(*(surveyor.survey() for surveyor in surveyors))
+    return surveyors
+
+
+async def _in_cluster(job: JobRef) -> list[JobUsage] | None:
+    for surveyor in await _surveyed(job.conn_id):
+        if surveyor.last and surveyor.last.namespace == job.namespace and not surveyor.last.problem:
+            return await asyncio.to_thread(surveyor.usage)
+    return None
+
+
 def _visible(surveys: list[Survey], user: Any) -> list[Survey]:
     manager = get_auth_manager()
     dags = manager.get_authorized_dag_ids(user=user)
@@ -56,20 +77,45 @@ def _visible(surveys: list[Survey], user: Any) -> list[Survey]:
 @app.get("/api/overview")
 async def overview(user: User) -> Overview:
     """Capacity and jobs, for each connection that an administrator has listed."""
-    surveyors = [_surveyors.setdefault(place, Surveyor(*place)) for place in settings.ui_places()]
-    surveys = await asyncio.gather(*(surveyor.survey() for surveyor in surveyors))
+    surveys = [surveyor.last for surveyor in await _surveyed() if surveyor.last]
     return Overview(await asyncio.to_thread(_visible, surveys, user))
 
 
+@app.get("/api/usage")
+async def usage(user: User, seconds: float = 7 * 86400, by: str = BY_DAG, conn_id: str = "") -> Report:
+    """Device-hours and goodput over the last `seconds`, by DAG or by a label, of the DAGs that the user may read."""
+    try:
+        check_length(seconds)
+    except InvalidSpec as error:
+        raise HTTPException(422, str(error)) from None
+    listed = [name for name, _ in settings.ui_places()]
+    conn_id = conn_id or next(iter(listed), settings.DEFAULT_CONNECTION)
+    dags = await asyncio.to_thread(get_auth_manager().get_authorized_dag_ids, user=user)
+
+    def is_shown(job: JobUsage) -> bool:
+        return job.owner is not None and job.owner.dag_id in dags
+
+    report = await asyncio.to_thread(usage_report, conn_id, seconds, by, await _surveyed(conn_id), is_shown)
+    return replace(report, connections=sorted({*report.connections, *listed}))
+
+
+@app.get("/api/usage.csv", response_class=Response)
+def usage_csv(report: Annotated[Report, Depends(usage)]) -> Response:
+    headers = HEADERS | {"Content-Disposition": 'attachment; filename="ipu-usage.csv"'}
+    return Response(as_csv(report), media_type="text/csv", headers=headers)
+
+
 @app.get("/api/timeline", dependencies=TASK_ACCESS)
-def task_timeline(
+async def task_timeline(
     dag_id: str, run_id: str, task_id: str, map_index: int = -1, with_manifests: bool = False
 ) -> Timeline:
     """The story of one task instance's job and, if asked, the masked manifest that each try submitted."""
-    found = timeline(place := (dag_id, run_id, task_id, map_index))
-    if found is None:
+    saved = await asyncio.to_thread(saved_for, place := (dag_id, run_id, task_id, map_index))
+    if saved is None:
         raise HTTPException(404, "There is no such task instance.")
-    return replace(found, manifests=manifests(place)) if with_manifests else found
+    in_cluster = await _in_cluster(saved.job) if saved.job and saved.has_outlived_its_task else None
+    found = await asyncio.to_thread(timeline, saved, in_cluster)
+    return replace(found, manifests=await asyncio.to_thread(manifests, place)) if with_manifests else found
 
 
 @app.get("/openapi.json")
@@ -80,6 +126,11 @@ def schema() -> dict[str, Any]:
 @app.get("/jobs", response_class=FileResponse)
 def jobs_page() -> FileResponse:
     return FileResponse(STATIC / "jobs.html", headers=HEADERS)
+
+
+@app.get("/usage", response_class=FileResponse)
+def usage_page() -> FileResponse:
+    return FileResponse(STATIC / "usage.html", headers=HEADERS)
 
 
 @app.get("/task", response_class=FileResponse)
@@ -100,5 +151,7 @@ def task_page(
 
 
 @app.get("/static/{file}", response_class=FileResponse)
-def static_file(file: Literal["style.css", "common.js", "jobs.js", "task.js"]) -> FileResponse:
-    return FileResponse(STATIC / file, headers=HEADERS)
+def static_file(file: str) -> FileResponse:
+    if file not in ASSETS:
+        raise HTTPException(404, "There is no such file.")
+    return FileResponse(ASSETS[file], headers=HEADERS)

@@ -9,9 +9,11 @@ JOB = {"image": "sandbox.invalid/python", "deferrable": True}
 with DAG("chaos", default_args=JOB | {"retries": 20, "retry_delay": timedelta(seconds=1)}, max_active_tasks=128):
     # Exiting 0 on SIGTERM is what makes an eviction look like success.
     work = {
-        "command": "trap 'exit 0' TERM; echo working; sleep $LENGTH & wait",
+        "command": "trap 'exit 0' TERM; for step in $(seq $LENGTH); do echo step $step; sleep 1 & wait; done",
+        # Shorter than some of the outages, and than a triggerer's failover.
+        "progress": {"pattern": r"step (?P<step>\d+)", "stall_after": 5, "start_within": 5},
         "infra_restarts": 20,
-        "timeouts": {"back_off": 1},
+        "timeouts": {"back_off": 1, "silence": 5},
     }
     IPUTrainingOperator.partial(task_id="deferred", **work).expand(
         env=[{"LENGTH": 10 + index % 30} for index in range(75)]

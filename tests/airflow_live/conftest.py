@@ -7,7 +7,7 @@ import pytest
 
 from airflow_ipu.sandbox.local_airflow import ON_SCHEDULE
 from airflow_ipu.testing import wait_for
-from tests.support import FAST, ROOT, held, names, runs
+from tests.support import CHROMIUM, FAST, QUIET, ROOT, held, names, runs
 
 HERE = Path(__file__).parent
 SECRET = "s3cr$t-hunter2"
@@ -58,6 +58,41 @@ def opened(airflow, link):
     """Where a link takes an administrator."""
     login = {"Authorization": f"Bearer {airflow.token('admin')}"}
     return str(httpx.get(link, headers=login, timeout=60, trust_env=False, follow_redirects=True).url)
+
+
+def get(airflow, path, user=None, **params):
+    headers = {"Authorization": f"Bearer {airflow.token(user)}"} if user else {}
+    return httpx.get(f"{airflow.url}/ipu{path}", headers=headers, params=params, timeout=60, trust_env=False)
+
+
+def timeline(run, task_id):
+    return get(run.airflow, "/api/timeline", "admin", dag_id=run.dag_id, run_id=run.run_id, task_id=task_id).json()
+
+
+@pytest.fixture
+def page(airflow):
+    if not CHROMIUM:
+        pytest.skip("Chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(
+            viewport={"width": 1400, "height": 800}
+        )
+        page.set_default_timeout(120_000)
+        page.goto(airflow.url)
+        page.fill("input[name=username]", "admin")
+        page.fill("input[name=password]", airflow.password)
+        page.click("button[type=submit]")
+        page.get_by_label("IPUs").wait_for()
+        yield page
+
+
+def photograph(page, name):
+    """Set IPU_SCREENSHOTS to a folder to look at the views."""
+    for theme in ("dark", "light"):
+        page.emulate_media(color_scheme=theme)
+        page.frame_locator("iframe").locator("html.dark" if theme == "dark" else "html:not(.dark)").wait_for()
+        if folder := os.environ.get("IPU_SCREENSHOTS"):
+            page.screenshot(path=Path(folder, f"{name}-{theme}.png"), animations="disabled")
 
 
 class Scene:

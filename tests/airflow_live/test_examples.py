@@ -1,11 +1,16 @@
 """The example DAGs, deferred, under a real scheduler and triggerer."""
 
+import json
+from urllib.parse import quote
+
 import pytest
 
 from airflow_ipu.testing import wait_for
-from tests.airflow_live.conftest import opened
+from tests.airflow_live.conftest import get, opened, photograph, timeline
 from tests.support import apply, held, manifest, names
 
+COUNT_PIXELS = """(canvas, [r, g, b]) => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
+  .filter((value, at, all) => at % 4 == 0 && value == r && all[at + 1] == g && all[at + 2] == b).length"""
 EXAMPLES = ("train_and_score", "sweep", "distributed", "serving", "taskflow")
 
 
@@ -22,12 +27,18 @@ def succeeded(run):
 
 
 @pytest.mark.short
-def test_training_crashes_resumes_and_is_scored(examples):
+def test_training_crashes_hangs_resumes_and_is_scored(examples):
     run = succeeded(examples["train_and_score"])
     log, facts = run.log("train"), run.xcom("train")
     assert {"Partition ready", "Running, attempt 2 of 4", "resuming after epoch 3", "Done"} <= set(log)
+    assert {"Running, attempt 3 of 4", "resuming after epoch 4"} <= set(log)
+    assert (facts["metrics"]["step"], facts["metrics"]["loss"] < 0.5, facts["goodput"]["stalled"] >= 10) == (
+        60,
+        True,
+        True,
+    )
     assert run.xcom("report") > 0.9
-    assert (facts["restarts"], facts["namespace"], facts["ipu_seconds"] > 0) == (1, "default", True)
+    assert (facts["restarts"], facts["namespace"], facts["ipu_seconds"] > 0) == (2, "default", True)
     assert {key: run.xcom("train", key) for key in facts} == facts
     links = run.airflow.api("GET", f"{run.path}/taskInstances/train/links")["extra_links"]
     assert opened(run.airflow, links["IPU job"]).endswith("/tasks/train/plugin/ipu")
@@ -52,6 +63,12 @@ def test_a_model_is_served_queried_scaled_and_removed(examples):
     run = succeeded(examples["serving"])
     links = run.airflow.api("GET", f"{run.path}/taskInstances/serve/links")["extra_links"]
     assert links["Service"] == run.xcom("serve", "url")
+    tab = timeline(run, "serve")
+    assert (tab["url"], tab["job_state"], tab["ipu_seconds"] > run.xcom("serve", "ipu_seconds") + 5) == (
+        None,
+        "gone",
+        True,
+    )
     assert (run.xcom("ask"), run.xcom("scale", "instances"), run.xcom("scale", "url")) == (
         7,
         3,
@@ -78,6 +95,33 @@ def test_the_examples_leave_nothing(examples, airflow, ipu_sandbox):
     assert wait_for(lambda: not ours(), "the Variables to go", 30)
 
 
+def test_usage_counts_the_examples_for_those_who_may_read_them(examples, airflow, ipu_sandbox):
+    assert [run.wait() for run in examples.values()] == ["success"] * len(examples)
+    signs, held_seconds = {"partition_made": -1, "partition_freed": 1}, 0
+    for entry in ipu_sandbox.journal(namespace="default"):
+        if entry["event"] in signs and entry["labels"].get("team") == "vision":
+            held_seconds += signs[entry["event"]] * entry["at"] * entry["ipus"]
+    report = json.loads(airflow.run("airflow_ipu", "usage", "--since", "1h", "--by", "team", "--json"))
+    hours = {line["group"]: line["hours"] for line in report["totals"]}
+    assert (report["cluster_ipus"], hours["vision"]) == (64, pytest.approx(held_seconds / 3600, rel=0.25))
+    assert ["ipu_serving" in get(airflow, "/api/usage.csv", user).text for user in ("admin", "guest")] == [True, False]
+
+
+def test_the_tab_draws_the_loss_curve(examples, page, airflow):
+    run, frame = succeeded(examples["train_and_score"]), page.frame_locator("iframe")
+    page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/tasks/train/plugin/ipu")
+    curve = frame.locator("figure[data-key=loss] .chart[data-marks='2']")
+    assert int(curve.get_attribute("data-points")) >= 15
+    assert ("60 of 60" in frame.locator(".facts").inner_text(), frame.get_by_text("Stalled 1").count()) == (True, 1)
+    for theme, line in (("dark", [141, 180, 255]), ("light", [29, 91, 214])):
+        page.emulate_media(color_scheme=theme)
+        wait_for(lambda: curve.locator("canvas").evaluate(COUNT_PIXELS, line) > 100, f"the {theme} curve")  # noqa: B023
+    photograph(page, "training")
+    page.goto(f"{airflow.url}/ipu/usage")
+    page.get_by_label("Group by").select_option("team")
+    page.locator("tr", has_text="vision").wait_for()
+
+
 def test_a_manifests_job_starts_the_watching_dag_once_across_a_restart(airflow, ipu_sandbox):
     def announced():
         found = airflow.api(
@@ -90,8 +134,12 @@ def test_a_manifests_job_starts_the_watching_dag_once_across_a_restart(airflow, 
     wait_for(
         lambda: any("watcher" in each["key"] for each in airflow.api("GET", "/variables")["variables"]), "the watcher"
     )
-    run = succeeded(airflow.trigger("ipu_from_manifest", {"greeting": "hi"}))
-    assert (run.xcom("finished", "result"), names(ipu_sandbox, "default")) == ("HI", [])
+    run = succeeded(airflow.trigger("ipu_from_manifest", {"greeting": '"hi" $(HOME) 😀\\'}))
+    assert (run.xcom("finished", "result"), names(ipu_sandbox, "default")) == ('"HI" $(HOME) 😀\\', [])
+    tabs = [timeline(run, task) for task in ("submit", "finished", "partition")]
+    assert {tab["name"] for tab in tabs} == {run.xcom("submit", "name")}
+    assert tabs[0]["ipu_seconds"] == pytest.approx(tabs[1]["ipu_seconds"], abs=2.1)
+    assert tabs[0]["ipu_seconds"] > 0
     expected = [run.xcom("submit", "name")]
     for name, restart in (("kept-1", False), ("kept-2", True)):
         if restart:

@@ -1,28 +1,30 @@
 """The IPUs page and the task tab, in a real API server and a headless browser."""
 
 import json
-import os
-from pathlib import Path
 
-import httpx
 import pytest
 
 from airflow_ipu.testing import wait_for
-from tests.airflow_live.conftest import SECRET, opened
-from tests.support import CHROMIUM, QUIET, apply, manifest
+from tests.airflow_live.conftest import SECRET, get, opened, photograph
+from tests.support import apply, manifest
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-
-
-def get(airflow, path, user=None, **params):
-    headers = {"Authorization": f"Bearer {airflow.token(user)}"} if user else {}
-    return httpx.get(f"{airflow.url}/ipu{path}", headers=headers, params=params, timeout=60, trust_env=False)
 
 
 @pytest.mark.short
 def test_every_route_is_in_the_schema_and_needs_a_login(airflow):
     paths = get(airflow, "/openapi.json", "admin").json()["paths"]
-    assert set(paths) == {"/api/overview", "/api/timeline", "/openapi.json", "/jobs", "/task", "/static/{file}"}
+    assert set(paths) == {
+        "/api/overview",
+        "/api/timeline",
+        "/openapi.json",
+        "/jobs",
+        "/task",
+        "/static/{file}",
+        "/usage",
+        "/api/usage",
+        "/api/usage.csv",
+    }
     for path in paths:
         assert get(airflow, path.format(file="jobs.js"), dag_id="a", run_id="b", task_id="c").status_code == 401, path
     assert get(airflow, "/docs").status_code == 404
@@ -52,32 +54,6 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
     assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
     assert timeline(mine, "guest").json()["result"] == "42"
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
-
-
-@pytest.fixture
-def page(airflow):
-    if not CHROMIUM:
-        pytest.skip("Chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(
-            viewport={"width": 1400, "height": 800}
-        )
-        page.set_default_timeout(120_000)
-        page.goto(airflow.url)
-        page.fill("input[name=username]", "admin")
-        page.fill("input[name=password]", airflow.password)
-        page.click("button[type=submit]")
-        page.get_by_label("IPUs").wait_for()
-        yield page
-
-
-def photograph(page, name):
-    """Set IPU_SCREENSHOTS to a folder to look at the views."""
-    for theme in ("dark", "light"):
-        page.emulate_media(color_scheme=theme)
-        page.frame_locator("iframe").locator("html.dark" if theme == "dark" else "html:not(.dark)").wait_for()
-        if folder := os.environ.get("IPU_SCREENSHOTS"):
-            page.screenshot(path=Path(folder, f"{name}-{theme}.png"), animations="disabled")
 
 
 def test_from_the_trigger_form_to_the_timeline(page, airflow, ipu_sandbox):
@@ -127,4 +103,32 @@ def test_from_the_trigger_form_to_the_timeline(page, airflow, ipu_sandbox):
         return airflow.api("GET", "/assets/events", source_dag_id="ipu_from_form")["asset_events"]
 
     assert wait_for(events)[0]["extra"]["restarts"] == 1
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+
+
+def test_the_page_does_not_mislead(page, airflow, ipu_sandbox):
+    apply(ipu_sandbox, "default", *(manifest("sleep 600", f"job-{number}") for number in range(8)))
+    page.goto(f"{airflow.url}/ipu/jobs")
+    rows = page.locator("section").first.locator("tbody tr")
+    wait_for(lambda: rows.filter(has_text="running").count() == 8, "the jobs to run")
+    assert len(set(rows.locator(".dot").evaluate_all("dots => dots.map(dot => dot.style.background)"))) == 8
+
+    age = rows.first.locator("td:nth-child(5)")
+    rows.first.locator("td").first.select_text()
+    selected, before = page.evaluate("getSelection().toString()"), age.inner_text()
+    wait_for(lambda: age.inner_text() != before, "the page to go on")
+    assert (page.evaluate("getSelection().toString()"), "job-" in selected) == (selected, True)
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    ipu_sandbox.fault("silence-api")
+    try:
+        page.get_by_text("API server does not answer").first.wait_for()
+        assert page.get_by_text("V-IPU proxy").count() == 0
+    finally:
+        ipu_sandbox.heal()
+    page.context.clear_cookies()
+    page.get_by_text("Your session has ended").wait_for()
+    assert rows.count() == 0
     ipu_sandbox.kubectl("delete", "ipujobs", "--all")

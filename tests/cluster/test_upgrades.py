@@ -92,7 +92,8 @@ def test_triggers_inflate(golden):
     waiting, watcher = (resolve_name(path)(**arguments) for path, arguments in golden["triggers"])
     stored = json.loads(golden["triggers"][0][1]["watch"])
     assert type(waiting.wait) is waits.OwnJobFinished
-    assert waiting.wait.model_dump() == {key: stored[key] for key in waits.OwnJobFinished.model_fields} | {"format": 2}
+    kept = {key: value for key, value in stored.items() if key not in ("goal", "instances", "ipus", "interval")}
+    assert contains(waiting.wait.model_dump(), kept | {"format": 2})
     assert watcher._memory_key == golden["watcher_variable"]
 
 

@@ -6,7 +6,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from airflow_ipu.runtime.accounting import USAGE_PREFIX
 from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION
+from tests.simulation.cluster import LIMIT
 
 # A controller that has begun a restart this soon after a failure must be waited for.
 PROMPT = 9
@@ -71,6 +73,8 @@ class Audit:
         is_counted = readings.counts_restart_first and not readings.remakes_deleted_pods
         is_reliable = self.scenario.policy == "OnFailure" and (readings.restart_seconds < PROMPT or is_counted)
         for run in runs:
+            if run.hung_at and time.time() >= run.last_step_at + LIMIT:
+                return True
             if run.failed_at:
                 begun = (at for instance, at in job.restarts_begun if instance == run.instance)
                 is_prompt = any(0 <= at - run.failed_at < PROMPT for at in begun)
@@ -160,7 +164,7 @@ class Audit:
         for job, retained in self._left():
             if not (retained or job.task in self.excused or is_disturbed):
                 self._wrong(f"leak: {job.name} was left to the reaper")
-        had_trouble = any(run.failed_at for run in self.world.cluster.runs.values())
+        had_trouble = any(run.failed_at or run.hung_at for run in self.world.cluster.runs.values())
         had_trouble |= any(job.given_up or self._is_beyond_its_controller(job) for job in self.jobs.values())
         for task, count in self.failed_tries.items():
             # If another run replaces its service during a fault, a task fails rather than report a job that has gone.
@@ -175,6 +179,8 @@ class Audit:
         for job, retained in left:
             # With a sidecar the controller says nothing, and a removed pod looks like one that is yet to come.
             is_unclear = self.scenario.readings.injects_sidecar and any(not run.exists for run in self._runs(job))
+            # Nothing watches a detached job that no sensor came for.
+            is_unclear |= any(run.hung_at and run.is_running for run in self._runs(job)) and len(self.world.tasks) == 1
             if retained != "service" and not (retained and (self.scenario.keep != "never" or is_unclear)):
                 self._wrong(f"leak: {job.name} outlasted the reaper")
         services = [job.name for job, retained in left if retained == "service"]
@@ -183,5 +189,5 @@ class Audit:
             self._wrong(f"leak: {services} are left, and the Service points at {self._served()}")
         if not left and self.world.cluster.pool.free != self.world.cluster.pool.size:
             self._wrong("leak: IPUs are still held")
-        if self.world.variables:
-            self._wrong(f"leak: the Variables {list(self.world.variables)} outlasted the reaper")
+        if variables := [key for key in self.world.variables if not key.startswith(USAGE_PREFIX)]:
+            self._wrong(f"leak: the Variables {variables} outlasted the reaper")

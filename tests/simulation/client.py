@@ -70,7 +70,7 @@ class SimulatedClient(Client):
         if part == "proxy":
             return {"total": {"used": pool.size - pool.free, "available": pool.free}}
         if part == "log":
-            return self._log(self.world.cluster.runs.get(api.get(plural, name)["metadata"]["uid"]), params)
+            return self._log(self.world.cluster.runs.get(api.get(plural, name)["metadata"]["uid"]), params, silence)
         if "watch" in params:
             return self._watch(plural, int(params["resourceVersion"]), int(params["timeoutSeconds"]), silence)
         if method == "GET" and not name:
@@ -102,19 +102,25 @@ class SimulatedClient(Client):
             events, sent = changes[sent:], len(changes)
             yield "".join(json.dumps({"type": change, "object": raw}) + "\n" for _, change, raw in events).encode()
 
-    def _log(self, run, params):
+    def _log(self, run, params, silence):
         if run and run.is_lost:
             raise refusal(502, "BadGateway")
         if run is None or run.started_at is None:
             raise refusal(400, "BadRequest")
-        return self._lines(run, params)
+        return self._lines(run, params, silence)
 
-    async def _lines(self, run, params):
-        sent = 0
+    async def _lines(self, run, params, silence):
+        sent, began, starts_a_line = 0, time.time(), True
         while True:
-            lines, sent = run.lines[sent:], len(run.lines)
-            stamped = (f"{stamp(at)[:-1]}.{int(at % 1 * 1e9):09d}Z {text}\n" for at, text in lines)
-            yield "".join(line for line in stamped if line >= params.get("sinceTime", "")[:19]).encode()
+            if "follow" in params and began < self.world.logs_muted_at:
+                await asyncio.sleep(silence)
+                raise Unreachable("The log went silent")
+            lines, sent, served = run.lines[sent:], len(run.lines), ""
+            for at, text in lines:
+                if (stamped := f"{stamp(at)[:-1]}.{int(at % 1 * 1e9):09d}Z ") >= params.get("sinceTime", "")[:19]:
+                    served += stamped * starts_a_line + text
+                starts_a_line = text.endswith("\n")
+            yield served.encode()
             if "follow" not in params or (run.exit_code is not None and sent == len(run.lines)):
                 return
             await until(lambda: len(run.lines) > sent or run.exit_code is not None, run.changed)  # noqa: B023

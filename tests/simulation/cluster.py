@@ -16,6 +16,8 @@ from tests.simulation.api_server import stamp
 from tests.simulation.clock import until, wake
 
 IPUS = 8
+# The watchdog's limit, and how often a healthy pod shows life.
+LIMIT, STEP_SECONDS = 20, 15
 # A pod that is stopped exits 0, as careful training code does, but for one that is "killed".
 GOOD_FATES = ("ok", "ok, removed at once", "ok, removed later")
 BAD_FATES = ("crash", "evicted", "killed", "deleted", "lost", "rejected", "disk full", "worker deleted")
@@ -98,7 +100,7 @@ class Run:
         self.created_at, self.started_at, self.ended_at, self.exit_code = time.time(), None, None, None
         self.finished = self.is_lost = False
         # When its bad fate struck.
-        self.failed_at = None
+        self.failed_at = self.hung_at = self.last_step_at = None
         self._states = {
             each["name"]: {"waiting": {"reason": "ContainerCreating"}} for each in raw["spec"]["containers"]
         }
@@ -135,6 +137,8 @@ class Run:
         self._announce("Started")
         self._print("started")
         self._report()
+        if self.world.scenario.watchdog and not self.sleeps:
+            self.cluster.spawn(self._step())
         for_ever = self.sleeps or (self.world.scenario.purpose == "serve" and self.fate in GOOD_FATES)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(
@@ -148,9 +152,21 @@ class Run:
             if self.fate != "ok":
                 await asyncio.sleep(40 if "later" in self.fate else 0.1)
                 self.cluster.remove(self.raw)
+        elif "hang" in self.fate:
+            self.hung_at = time.time()
         else:
             self.failed_at = time.time()
             await self._suffer()
+
+    async def _step(self):
+        step, end = 0, "\r" if self.world.scenario.prints == "bar" else "\n"
+        while self.is_running and not self.is_lost:
+            if not self.hung_at:
+                step, self.last_step_at = step + 1, time.time()
+                self._print(f"step {step}", end)
+            elif "chatter" in self.fate and self.world.scenario.watchdog == "stall":
+                self._print(f"step {step}", end)
+            await asyncio.sleep(STEP_SECONDS)
 
     async def _suffer(self):
         siblings = (run for run in self.cluster.runs.values() if (run.job, run.instance) == (self.job, self.instance))
@@ -214,8 +230,8 @@ class Run:
         event = {"metadata": {"name": f"{self.uid}.{reason}"}, "involvedObject": about, "reason": reason}
         self.cluster.api.create("events", event | {"lastTimestamp": self._now()})
 
-    def _print(self, text):
-        self.lines.append((time.time() + self._skew, text))
+    def _print(self, text, end="\n"):
+        self.lines.append((time.time() + self._skew, text + end))
         wake(self.changed)
 
     def _now(self):

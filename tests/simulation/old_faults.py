@@ -1,8 +1,8 @@
-"""The causes of four faults of the first release, to put back one at a time: the simulation must find each."""
+"""The causes of faults, to put back one at a time: the simulation must find each."""
 
 from unittest import mock
 
-from airflow_ipu.lifecycle import history, verdict
+from airflow_ipu.lifecycle import history, verdict, watchdog
 from airflow_ipu.lifecycle.ownership import TaskFacts
 from airflow_ipu.runtime.worker import Worker
 
@@ -61,10 +61,16 @@ def trust_the_nodes_clock():
     mock.patch("airflow_ipu.kinds.objects._status_written_at", return_value=None).start()
 
 
+def judge_without_a_fresh_read():
+    """No release did this. It shows that the simulation would notice a watchdog that counts its own blindness."""
+    mock.patch.object(watchdog.Countdown, "unchecked", []).start()
+
+
 # By their rows in docs/failures.md.
 OLD_FAULTS = {
     29: count_pods,
     31: date_a_rejection_anew,
     32: take_any_other_state_for_a_cancel,
     37: trust_the_nodes_clock,
+    63: judge_without_a_fresh_read,
 }

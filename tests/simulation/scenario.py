@@ -37,9 +37,34 @@ class Scenario:
     trigger_delays: tuple = (1,)
     hog_seconds: float = 0
     job_quota: int = 99
+    # "silence" or "stall": the limit that is set. Healthy pods then print as "lines" or as a "bar" with no newline.
+    watchdog: str = ""
+    prints: str = "lines"
 
 
 def drawn(seed):
+    scenario, dice = _plain(seed), random.Random(-seed)
+    if seed % 7 == 3 and scenario.purpose != "serve":
+        return _with_watchdog(scenario, dice)
+    return scenario
+
+
+def _with_watchdog(scenario, dice):
+    fates = [
+        [dice.choice(["hang", "hang and chatter"]) if dice.random() < 0.15 else fate for fate in each]
+        for each in scenario.fates
+    ]
+    muted = {round(dice.uniform(0, 60), 2): "mute the logs" for _ in range(dice.choice([0, 1, 2]))}
+    return replace(
+        scenario,
+        watchdog=dice.choice(["silence", "stall"]),
+        prints=dice.choice(["lines", "bar"]),
+        fates=tuple(map(tuple, fates)),
+        faults_at_times=scenario.faults_at_times | muted,
+    )
+
+
+def _plain(seed):
     dice = random.Random(seed)
 
     def sometimes(chance, values, otherwise):

@@ -36,7 +36,13 @@ def test_a_seed_that_once_found_a_fault(seed):
 
 @pytest.mark.parametrize(
     ("row", "wrong"),
-    [(29, "lie: instance"), (31, "a task never ends"), (32, "waste: the healthy"), (37, "lie: instance")],
+    [
+        (29, "lie: instance"),
+        (31, "a task never ends"),
+        (32, "waste: the healthy"),
+        (37, "lie: instance"),
+        (63, "waste: the healthy"),
+    ],
 )
 def test_an_old_fault_is_found_when_it_is_put_back(row, wrong):
     done = simulate("--put-back", row, "--seeds", 2000, *["--small"] * (row == 29))

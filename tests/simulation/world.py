@@ -10,7 +10,7 @@ import time
 import traceback
 from unittest import mock
 
-from airflow_ipu.admin.reaper import Variables, reap, reap_records
+from airflow_ipu.admin.reaper import Variables, account_for, reap, reap_records
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.ownership import TaskFacts
 from airflow_ipu.lifecycle.plan import plan_to_sense, plan_workload
@@ -23,7 +23,7 @@ from tests.simulation.api_server import ApiServer
 from tests.simulation.audit import Audit
 from tests.simulation.client import SimulatedClient
 from tests.simulation.clock import START, Clock, Process
-from tests.simulation.cluster import Cluster
+from tests.simulation.cluster import LIMIT, Cluster
 
 HORIZON = 6 * 3600
 SECONDS = {
@@ -41,7 +41,7 @@ class World:
         self.scenario, self.dice, self.clock = scenario, random.Random(scenario.seed), Clock()
         self.process, self.began = Process(self.clock, "world"), START
         self.story, self.steps, self.faults, self.variables, self.tasks = [], 0, [], {}, []
-        self.cluster_down_until = self.airflow_down_until = self.watches_stalled_at = 0
+        self.cluster_down_until = self.airflow_down_until = self.watches_stalled_at = self.logs_muted_at = 0
         self.api, self.audit = ApiServer(self.process, scenario.job_quota), Audit(self)
         self.cluster, self._is_over = Cluster(self), False
 
@@ -90,6 +90,8 @@ class World:
             self.cluster_down_until = time.time() + SECONDS[fault]
         elif fault == "stall the watches":
             self.watches_stalled_at = time.time()
+        elif fault == "mute the logs":
+            self.logs_muted_at = time.time()
         elif fault.startswith("cut Airflow"):
             self.airflow_down_until = time.time() + SECONDS[fault]
             for each in self.tasks:
@@ -117,11 +119,22 @@ class World:
             return TaskFacts(task.state, run_state, task.max_tries if knows_max_tries else None)
 
         with contextlib.suppress(KubeError, AirflowDown):
-            await reap(Connection(CONFIG), JobRef(conn_id="main", namespace="default"), "simulated", look_up, False)
-            reap_records(Variables(self._variable_keys, self.variables.get, self.variables.pop), look_up, False)
+            place = JobRef(conn_id="main", namespace="default")
+            variables = Variables(self._variable_keys, self.variables.get, self.variables.pop, self._set_variable)
+            account_for(await reap(Connection(CONFIG), place, "simulated", look_up, False), variables)
+            reap_records(variables, look_up, False)
+
+    def _set_variable(self, key, text, description):
+        self.variables[key] = text
 
     def _variable_keys(self, prefix):
         return [key for key in self.variables if key.startswith(prefix)]
+
+    def _watchdog(self):
+        progress = {"pattern": r"step (?P<step>\d+)", "stall_after": LIMIT, "start_within": LIMIT}
+        return {"silence": {"timeouts": {"silence": LIMIT}}, "stall": {"progress": progress}, "": {}}[
+            self.scenario.watchdog
+        ]
 
     def _planner(self):
         scenario, workload = (
@@ -135,7 +148,9 @@ class World:
             workload |= {"port": 8000, "name": "model"}
         if scenario.purpose == "fall back":
             workload |= {"ipus": 64, "fallback": [{"accelerator": "nvidia", "image": "image"}]}
-        options = RunOptions(restart_policy=policy, keep=scenario.keep, wait=scenario.purpose != "detach")
+        options = RunOptions(
+            restart_policy=policy, keep=scenario.keep, wait=scenario.purpose != "detach", **self._watchdog()
+        )
         workload = Workload(**workload)
         return lambda owner: plan_workload(workload, options, owner, "main", "default", 64)
 
@@ -155,7 +170,9 @@ class World:
         await self._all_ended()
         if scenario.purpose == "detach" and self.tasks[0].state == "success":
             job = self.tasks[0].ledger.job
-            self.tasks.append(Task(self, "sensor", lambda owner: plan_to_sense(RunOptions()), scenario.mode, job))
+            self.tasks.append(
+                Task(self, "sensor", lambda owner: plan_to_sense(RunOptions(**self._watchdog())), scenario.mode, job)
+            )
             await self._all_ended()
         await asyncio.sleep(max(scenario.faults_at_times, default=0) + START - time.time() + 1)
         await self._all_ended()

@@ -52,7 +52,7 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_and_setting_is_documented():
     assert [name for name in (*airflow_ipu.__all__, *OPTIONS) if name not in MANUAL] == []
     for name, default in Timeouts():
-        assert f"| `{name}` | {default:,} |" in MANUAL
+        assert f"| `{name}` | {'off' if default is None else format(default, ',')} |" in MANUAL
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -1,4 +1,9 @@
 const REFRESH_MS = 3000;
+const REFUSALS = {
+  401: "Your session has ended. Log in again.",
+  403: "You may not see this.",
+  404: "There is no such task instance.",
+};
 
 // Children are appended as nodes or as text, never parsed as HTML.
 export function el(tag, className, ...children) {
@@ -6,6 +11,18 @@ export function el(tag, className, ...children) {
   node.className = className;
   node.append(...children.filter((child) => child !== null && child !== undefined && child !== false));
   return node;
+}
+
+// A node with a key stays the same node from one drawing to the next, wherever it moves.
+export function keyed(key, node) {
+  node.dataset.key = key;
+  return node;
+}
+
+// One that is kept also keeps what is inside it, such as a chart.
+export function kept(key, node) {
+  node.dataset.kept = "";
+  return keyed(key, node);
 }
 
 export function duration(seconds) {
@@ -16,37 +33,116 @@ export function duration(seconds) {
   return `${Math.floor(s / 86400)}d ${Math.floor((s % 86400) / 3600)}h`;
 }
 
-export function show(...nodes) {
-  document.getElementById("content").replaceChildren(...nodes.filter(Boolean));
+export function number(value) {
+  if (value === null || value === undefined) return "–";
+  if (value !== 0 && Math.abs(value) < 1e-3) return value.toExponential(2);
+  return value.toLocaleString("en", Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
 
-export async function keepFresh(url, draw) {
-  const problem = document.getElementById("problem");
-  for (;;) {
-    // Drawing again would drop text that the reader is selecting.
-    if (!document.hidden && getSelection().toString() === "") {
-      try {
-        const response = await fetch(url);
-        const reasons = { 401: "Your session has ended. Log in again.", 403: "You may not see this.", 404: "There is no such task instance." };
-        if (!response.ok) throw new Error(reasons[response.status] ?? `Airflow answered ${response.status}.`);
-        draw(await response.json());
-        problem.hidden = true;
-      } catch (error) {
-        problem.textContent = error instanceof TypeError ? "Airflow cannot be reached. Trying again." : error.message;
-        problem.hidden = false;
-      }
-    }
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+export const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
+export const deviceName = (accelerator) => (accelerator === "ipu" ? "IPU" : accelerator);
+export const now = () => Date.now() / 1000;
+
+// Each lies a golden angle past the one before, so that no two are the same and neighbours are far apart.
+export const colour = (index) => `oklch(${index % 2 ? 0.5 : 0.58} 0.15 ${(255 + index * 137.508) % 360})`;
+
+export function progressText({ step, total, due_at: dueAt }) {
+  if (step === null) return "";
+  const left = dueAt > now() ? `, ${duration(dueAt - now())} left` : "";
+  return total ? `${number(step)} of ${number(total)}${left}` : `step ${number(step)}`;
+}
+
+export function meter(step, total) {
+  const node = el("progress", "");
+  node.max = total;
+  node.value = Math.min(step, total);
+  return node;
+}
+
+export function table(columns, rows) {
+  const head = el("tr", "", ...columns.map(([text, className]) => el("th", className ?? "", text)));
+  for (const row of rows) {
+    // On a phone each row is a card, in which a cell names its own column.
+    [...row.children].forEach((cell, index) => { cell.dataset.label = columns[index][0]; });
   }
+  return el("table", "", el("thead", "", head), el("tbody", "", ...rows));
+}
+
+// Changes only what differs, so that focus, scrolling and selected text stay as they are.
+function patchChildren(parent, wanted) {
+  const keyOf = (node) => node?.dataset?.key;
+  const wantedKeys = new Set(wanted.map(keyOf));
+  const byKey = new Map();
+  for (const child of [...parent.children].filter(keyOf)) {
+    if (wantedKeys.has(keyOf(child))) byKey.set(keyOf(child), child);
+    else child.remove();
+  }
+  wanted.forEach((fresh, index) => {
+    const same = byKey.get(keyOf(fresh));
+    while (same && !keyOf(parent.childNodes[index])) parent.childNodes[index].remove();
+    const here = parent.childNodes[index];
+    const isAlike = here && !keyOf(here) && !keyOf(fresh) && here.nodeName === fresh.nodeName;
+    const node = same ?? (isAlike ? here : fresh);
+    byKey.delete(keyOf(fresh));
+    if (node !== here) parent.insertBefore(node, here ?? null);
+    if (node !== fresh) patch(node, fresh);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+function patch(node, fresh) {
+  if (node.nodeType === Node.TEXT_NODE) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+  } else if (!("kept" in node.dataset)) {
+    for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+    for (const { name, value } of fresh.attributes) {
+      // The page's security policy allows styles only through this property.
+      if (name === "style") node.style.cssText = value;
+      else if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+    }
+    node.onclick = fresh.onclick;
+    patchChildren(node, [...fresh.childNodes]);
+  }
+}
+
+export function show(...nodes) {
+  patchChildren(document.getElementById("content"), nodes.filter(Boolean));
+}
+
+// `draw` gets null when the reader may no longer see what was shown. Returns a function that refreshes at once.
+export function keepFresh(url, draw, pause = REFRESH_MS) {
+  const problem = document.getElementById("problem");
+  let timer;
+  let latest = 0;
+  async function refresh() {
+    const turn = ++latest;
+    clearTimeout(timer);
+    if (!document.hidden) {
+      const response = await fetch(url()).catch(() => null);
+      const reply = response?.ok ? await response.json().catch(() => null) : null;
+      if (turn !== latest) return;
+      const refusal = REFUSALS[response?.status];
+      const failure = response && !response.ok ? `Airflow answered ${response.status}.` : "Airflow cannot be reached.";
+      problem.textContent = refusal ?? `${failure} What is shown may be out of date.`;
+      problem.hidden = Boolean(reply);
+      timer = setTimeout(refresh, pause);
+      if (reply || refusal) draw(reply);
+    }
+  }
+  document.addEventListener("visibilitychange", refresh);
+  refresh();
+  return refresh;
 }
 
 function followTheme() {
   const host = parent.document.documentElement;
   const dark = parent === window ? matchMedia("(prefers-color-scheme: dark)").matches : host.classList.contains("dark");
   document.documentElement.classList.toggle("dark", dark);
+  document.dispatchEvent(new Event("themechange"));
 }
 
 followTheme();
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", followTheme);
 if (parent !== window) {
   document.body.style.fontFamily = parent.getComputedStyle(parent.document.body).fontFamily;
   new MutationObserver(followTheme).observe(parent.document.documentElement, { attributeFilter: ["class"] });

@@ -1,15 +1,33 @@
-import { duration, el, keepFresh, show } from "./common.js";
+import { colour, duration, el, keepFresh, keyed, meter, now, progressText, show, table } from "./common.js";
 
 const PAGE = 100;
 // Jobs come largest first; past these they count as "Others", or the bar would overflow.
 const BAR_JOBS = 64;
 const search = document.getElementById("search");
 const stateFilter = document.getElementById("state");
-let clusters = [];
+let clusters = null;
 let limit = PAGE;
 
 const taskName = (job) => job.task_id + (job.map_index >= 0 ? ` [${job.map_index}]` : "");
-const colour = (job) => `c${[...job.name].reduce((sum, letter) => sum + letter.charCodeAt(0), 0) % 6}`;
+// A job keeps its colour for as long as it holds IPUs, and no two have the same.
+const colours = new Map();
+const idOf = (cluster, job) => `${cluster.kubernetes_conn_id} ${cluster.namespace} ${job.kind} ${job.name}`;
+
+function assignColours() {
+  const holders = new Set(clusters.flatMap((cluster) => cluster.jobs.filter((job) => job.ipus_held).map((job) => idOf(cluster, job))));
+  for (const id of colours.keys()) if (!holders.has(id)) colours.delete(id);
+  const taken = new Set(colours.values());
+  let next = 0;
+  for (const id of holders) {
+    while (taken.has(next)) next += 1;
+    if (!colours.has(id)) colours.set(id, next++);
+  }
+}
+
+function painted(node, id) {
+  if (colours.has(id)) node.style.background = colour(colours.get(id));
+  return node;
+}
 
 function taskLink(job) {
   if (!job.dag_id) return el("span", "muted", "Not from this Airflow");
@@ -29,71 +47,80 @@ function taskLink(job) {
 function bar(cluster) {
   const holders = cluster.jobs.filter((job) => job.ipus_held > 0).slice(0, BAR_JOBS);
   const held = holders.reduce((sum, job) => sum + job.ipus_held, 0);
-  const parts = holders.map((job) => [job.ipus_held, colour(job), job.task_id ? taskName(job) : job.name]);
+  const parts = holders.map((job) => [job.ipus_held, "", job.task_id ? taskName(job) : job.name, idOf(cluster, job), job.run_id]);
   parts.push([(cluster.used ?? 0) - held, "other", "Others"], [cluster.free ?? 0, "free", "Free"]);
-  const segments = parts.filter(([ipus]) => ipus > 0).map(([ipus, className, label]) => {
-    const segment = el("div", className, el("span", "", `${label} · ${ipus}`));
+  const segments = parts.filter(([ipus]) => ipus > 0).map(([ipus, className, label, id, run]) => {
+    const segment = painted(el("div", className, el("span", "", `${label} · ${ipus}`)), id);
     segment.style.flexGrow = ipus;
-    segment.title = `${label}: ${ipus} IPUs`;
+    segment.title = `${label}${run ? ` in ${run}` : ""}: ${ipus} IPUs`;
     return segment;
   });
   return segments.length > 0 && el("div", "bar", ...segments);
 }
 
-function row(job) {
-  const size = `${job.instances === 1 ? "" : `${job.instances} × `}${job.devices}${job.kind === "Pod" ? " (other)" : ""}`;
-  const notes = [job.service && `${job.ready} of ${job.instances} ready behind ${job.service}`, job.reason, job.orphan && `Orphan: ${job.orphan}`];
-  const flags = [job.orphan && el("span", "badge orphan", "orphan"), job.kept && el("span", "badge", "kept")];
-  return el(
+function row(cluster, job) {
+  const size = `${job.instances === 1 ? "" : `${job.instances} × `}${job.devices}${job.accelerator === "ipu" ? "" : ` ${job.accelerator}`}`;
+  const notes = [
+    job.service && `${job.ready} of ${job.instances} ready behind ${job.service}`,
+    job.silent_since && `No output for ${duration(now() - job.silent_since)}`,
+    job.reason,
+    job.orphan && `Orphan: ${job.orphan}`,
+  ];
+  const flags = [["orphan", job.orphan], ["kept", job.kept], ["silent", job.silent_since]].filter(([, holds]) => holds);
+  const badges = [job.state, ...flags.map(([name]) => name)].map((name) => el("span", `badge ${name}`, name));
+  return keyed(idOf(cluster, job), el(
     "tr", "",
-    el("td", "name", el("span", `dot ${job.ipus_held ? colour(job) : ""}`), job.name),
-    el("td", "", taskLink(job)),
-    el("td", "name", el("span", `badge ${job.state}`, job.state), ...flags),
+    el("td", "name", painted(el("span", "dot"), idOf(cluster, job)), job.name),
+    el("td", "", taskLink(job), job.run_id && el("div", "run", job.run_id)),
+    el("td", "name", ...badges),
     el("td", "number", size),
-    el("td", "number", duration(Date.now() / 1000 - job.created_at)),
+    el("td", "number", duration(now() - job.created_at)),
     el("td", "number", job.restarts),
+    el("td", "name", job.step !== null && job.total && meter(job.step, job.total), progressText(job)),
     el("td", "notes", notes.filter(Boolean).join(". ")),
-  );
+  ));
 }
 
-function table(jobs) {
+function list(cluster) {
   const words = search.value.toLowerCase().split(/\s+/);
-  const matching = jobs.filter((job) => {
-    const text = [job.name, job.dag_id, job.task_id, job.reason, job.service].join(" ").toLowerCase();
+  const matching = cluster.jobs.filter((job) => {
+    const text = [job.name, job.dag_id, job.run_id, job.task_id, job.reason, job.service].join(" ").toLowerCase();
     const inState = !stateFilter.value || job.state === stateFilter.value || (stateFilter.value === "orphan" && job.orphan);
     return inState && words.every((word) => text.includes(word));
   });
   if (matching.length === 0) {
-    return el("p", "empty", jobs.length ? "No job matches the filter." : "No jobs that you may see are in this namespace.");
+    return el("p", "empty", cluster.jobs.length ? "No job matches the filter." : "No jobs that you may see are in this namespace.");
   }
-  const heads = ["Job", "Task", "State", "IPUs", "Age", "Restarts", "Details"];
-  const head = el("tr", "", ...heads.map((text, index) => el("th", index >= 3 && index <= 5 ? "number" : "", text)));
+  const columns = [["Job"], ["Task and run"], ["State"], ["IPUs", "number"], ["Age", "number"], ["Restarts", "number"], ["Progress"], ["Details"]];
   const more = el("button", "", `Show more (${matching.length - limit} left)`);
   more.onclick = () => { limit += 2 * PAGE; draw(); };
-  const body = el("tbody", "", ...matching.slice(0, limit).map(row));
-  return el("div", "", el("table", "", el("thead", "", head), body), matching.length > limit && more);
+  const rows = matching.slice(0, limit).map((job) => row(cluster, job));
+  return keyed("list", el("div", "", table(columns, rows), matching.length > limit && more));
 }
 
 function section(cluster) {
   const waiting = cluster.jobs.filter((job) => job.state === "waiting").length;
+  // The proxy is reached through the API server, so it is not to blame when that is out.
   const capacity = cluster.free === null
-    ? "Free IPUs are unknown: the V-IPU proxy is out of reach"
+    ? `Free IPUs are unknown${cluster.problem ? "" : ": the V-IPU proxy is out of reach"}`
     : `${cluster.used} of ${cluster.used + cluster.free} IPUs in use · ${cluster.free} free`;
   const blind = cluster.problem && cluster.jobs.length === 0;
   return el(
-    "section", "",
+    "section", cluster.problem ? "stale" : "",
     el("h2", "", cluster.kubernetes_conn_id, cluster.namespace && el("span", "muted", ` / ${cluster.namespace}`)),
     cluster.problem && el("p", "notice", cluster.problem),
     !blind && el("p", "summary", `${capacity} · ${waiting} waiting`),
     !blind && bar(cluster),
-    !blind && table(cluster.jobs),
+    !blind && list(cluster),
   );
 }
 
 function draw() {
+  if (!clusters) return show();
+  assignColours();
   const hint = "No connection is listed for this page. An administrator can list them in [ipu] ui_connections.";
   show(...(clusters.length ? clusters.map(section) : [el("p", "empty", hint)]));
 }
 
 search.oninput = stateFilter.onchange = () => { limit = PAGE; draw(); };
-keepFresh("api/overview", (overview) => { clusters = overview.clusters; draw(); });
+keepFresh(() => "api/overview", (overview) => { clusters = overview?.clusters; draw(); });

@@ -35,8 +35,10 @@ def accuracy(weights, seed):
 
 
 def learn(weights, segments, digit, rate):
+    """Returns the loss before the update."""
     scores = logits(weights, segments)
     odds = [math.exp(score - max(scores)) for score in scores]
     for label, row in enumerate(weights):
         error = odds[label] / sum(odds) - (label == digit)
         row[:] = [weight - rate * error * lit for weight, lit in zip(row, [*segments, 1])]
+    return math.log(sum(odds)) + max(scores) - scores[digit]

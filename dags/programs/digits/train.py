@@ -3,12 +3,13 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from data import samples
 from model import accuracy, learn, load, save, untrained
 
-EPOCHS = 6
+EPOCHS, STEPS_PER_EPOCH, BATCH = 6, 10, 100
 folder, rate = os.environ["IPU_CHECKPOINT_DIR"], float(os.environ.get("RATE", "0.05"))
 
 try:
@@ -18,8 +19,15 @@ except FileNotFoundError:
     model = untrained()
 
 for epoch in range(model["epoch"] + 1, EPOCHS + 1):
-    for segments, digit in samples(epoch, 1000):
-        learn(model["weights"], segments, digit, rate)
+    for step in range((epoch - 1) * STEPS_PER_EPOCH + 1, epoch * STEPS_PER_EPOCH + 1):
+        losses = [learn(model["weights"], segments, digit, rate) for segments, digit in samples(step, BATCH)]
+        # A real model would take long enough to watch.
+        time.sleep(float(os.environ.get("STEP_SECONDS", "0")))
+        if step % 2 == 0:
+            print(f"step {step} loss {sum(losses) / BATCH:.4f}")
+        if os.environ.get("HANG_AT_STEP") == str(step) and not Path(folder, "has-hung").exists():
+            Path(folder, "has-hung").touch()
+            time.sleep(3600)
     model["epoch"] = epoch
     save(model, folder)
     print(f"epoch {epoch}: accuracy {accuracy(model['weights'], seed=0):.1%}")

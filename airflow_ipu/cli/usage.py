@@ -1,0 +1,92 @@
+"""`airflow-ipu usage`: who holds the IPUs now, or who has held them."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+
+from airflow_ipu.admin.usage import BY_DAG, Line, Report, as_csv, moment
+from airflow_ipu.cli import CommandFailed
+from airflow_ipu.cli.access import current_survey, database_errors, surveyed
+from airflow_ipu.cli.tables import table
+from airflow_ipu.integration import settings, usage as stored
+from airflow_ipu.kinds import KINDS
+from airflow_ipu.ui.usage import check_length, usage_report
+
+WEEK = 7 * 86400
+
+
+def usage(arguments: Namespace) -> None:
+    if arguments.json and arguments.csv:
+        raise CommandFailed("Give --json or --csv, not both.")
+    if arguments.since is None and not (arguments.by or arguments.csv):
+        return _now(arguments)
+    report = _report(arguments, WEEK if arguments.since is None else arguments.since)
+    if arguments.json:
+        return arguments.say(json.dumps(asdict(report), indent=2))
+    arguments.say(as_csv(report) if arguments.csv else _as_text(report), end="")
+    if others := [name for name in report.connections if name != arguments.conn_id]:
+        report.notes.append(f"Jobs also ran on {', '.join(others)}; --conn-id shows those.")
+    if report.totals and report.by not in (BY_DAG, *report.labels):
+        report.notes.append(
+            f"No job has the label {report.by}. Their labels are: {', '.join(report.labels) or 'none'}."
+        )
+    for note in report.notes:
+        print(note, file=sys.stderr)
+
+
+def _report(arguments: Namespace, seconds: float) -> Report:
+    check_length(seconds)
+    conn_id, namespace = arguments.conn_id, arguments.namespace
+    with database_errors():
+        # The namespaces in which a job may still be.
+        listed = {each for name, each in settings.ui_places() if name == conn_id}
+        jobs = stored.jobs_since(time.time() - seconds, ()).values()
+        unreleased = {job.namespace for job in jobs if job.conn_id == conn_id and not job.is_released}
+        surveyors = [surveyed(conn_id, each) for each in ({namespace} if namespace else {None} | listed | unreleased)]
+        return usage_report(
+            conn_id, seconds, arguments.by or BY_DAG, surveyors, lambda job: namespace in (None, job.namespace)
+        )
+
+
+def _as_text(report: Report) -> str:
+    size = f", of a cluster of {report.cluster_ipus} IPUs" if report.cluster_ipus else ""
+    heading = f"{report.ipu_hours:,.3f} IPU-hours since {moment(report.since)} UTC{size}\n"
+    if not report.totals:
+        return heading
+    columns = (report.by.upper(), "DEVICE", "JOBS", "HOURS", "GOODPUT", "OF CLUSTER")
+    over_time = [(moment(period.start), *_cells(line)) for period in report.periods for line in period.lines]
+    return f"{heading}\n{table([columns, *map(_cells, report.totals)])}\n\n{table([('FROM', *columns), *over_time])}\n"
+
+
+def _cells(line: Line) -> tuple[object, ...]:
+    shares = ("-" if share is None else f"{share:.1%}" for share in (line.goodput, line.share_of_cluster))
+    return (line.group or "-", line.accelerator, line.jobs, f"{line.hours:,.3f}", *shares)
+
+
+def _now(arguments: Namespace) -> None:
+    survey, held, wanted = current_survey(arguments), Counter[str](), Counter[str]()
+    for row in survey.jobs:
+        held[row.dag_id or "-"] += row.ipus_held
+        wanted[row.dag_id or "-"] += (
+            row.devices * row.instances * (row.state == "waiting" and KINDS[row.kind].uses_partitions)
+        )
+    dags = [{"dag_id": dag, "held": ipus, "waiting": wanted[dag]} for dag, ipus in held.most_common()]
+    if arguments.json:
+        return arguments.say(
+            json.dumps(
+                {"used": survey.used, "free": survey.free, "namespace": survey.namespace, "dags": dags}, indent=2
+            )
+        )
+    known = survey.free is not None
+    arguments.say(
+        f"{survey.used} IPUs used, {survey.free} free"
+        if known
+        else "Free IPUs are unknown: the V-IPU proxy is out of reach"
+    )
+    if dags:
+        arguments.say(table([("DAG", "IPUS HELD", "IPUS WAITED FOR"), *(list(dag.values()) for dag in dags)]))

@@ -1,0 +1,27 @@
+"""The bases of every record that is stored."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+
+
+def stored_as(key: str, name: str, default: Any) -> Any:
+    """A field that has been given a better name since its key was first stored."""
+    return Field(default, validation_alias=AliasChoices(key, name), serialization_alias=key)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True, serialize_by_alias=True)
+
+
+class Stored(Record):
+    # A new field with a default needs no new format. A change that older code would misread does, and is refused by it.
+    format: int = Field(default=1, le=1)
+
+    def brief_json(self) -> str:
+        """Without the fields that have their default, but never without the format."""
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"format": self.format} | fields, separators=(",", ":"))

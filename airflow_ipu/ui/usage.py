@@ -1,0 +1,40 @@
+"""The usage report of one connection, from Airflow's database and the jobs that are in the cluster now."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from airflow_ipu.admin.usage import LONGEST_REPORT, Report, report
+from airflow_ipu.integration import settings, usage
+from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.spec.validation import InvalidSpec
+from airflow_ipu.ui.survey import Surveyor
+
+# A job that was seen this recently is taken to be still there.
+RECENT_SECONDS = 30
+
+
+def check_length(seconds: float) -> None:
+    if not 0 < seconds <= LONGEST_REPORT:
+        raise InvalidSpec("A report covers more than no time, and at most two years.")
+
+
+def usage_report(
+    conn_id: str, seconds: float, by: str, surveyors: Sequence[Surveyor], is_shown: Callable[[JobUsage], bool]
+) -> Report:
+    """`surveyors` are those of this connection, and have just taken their surveys."""
+    now, installation = time.time(), settings.known_installation()
+    in_cluster = {job.uid: job for surveyor in surveyors for job in surveyor.usage()}
+    found = usage.jobs_since(now - seconds, in_cluster.values()).values()
+    jobs = [job for job in found if job.owner and job.owner.installation == installation and is_shown(job)]
+    size = next((each.last.size for each in surveyors if each.last and each.last.size), None)
+    made = report(jobs, conn_id, now - seconds, now, by, size)
+    unseen = [job for job in jobs if job.conn_id == conn_id and not job.is_released and job.uid not in in_cluster]
+    if count := sum(made.since <= job.seen_at < now - RECENT_SECONDS for job in unseen):
+        made.notes.append(f"Jobs that count only until they were last seen, since nothing saw them go: {count}.")
+    if not surveyors or any(each.last is None or each.last.problem for each in surveyors):
+        made.notes.append(
+            "The cluster was not read, so jobs that are still there count only until they were last seen."
+        )
+    return made

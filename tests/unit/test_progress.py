@@ -1,0 +1,149 @@
+"""Metrics, the split of a job's time, and the usage report."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from airflow_ipu.admin.usage import as_csv, report
+from airflow_ipu.lifecycle import watchdog
+from airflow_ipu.lifecycle.activity import Activity
+from airflow_ipu.lifecycle.goodput import times_of
+from airflow_ipu.lifecycle.history import Cursor, history_from
+from airflow_ipu.lifecycle.instances import Instances
+from airflow_ipu.lifecycle.metrics import MAX_POINTS, Metrics, numbers_in
+from airflow_ipu.lifecycle.output import LogReader
+from airflow_ipu.lifecycle.usage import JobUsage, Times, merged
+from airflow_ipu.lifecycle.verdict import Pending, assess
+from airflow_ipu.spec.naming import Owner
+from airflow_ipu.spec.options import RunOptions
+from airflow_ipu.spec.validation import InvalidSpec, validated
+from tests.unit import model
+from tests.unit.model import T0
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [("12", 12), ("0.5,", 0.5), ("93.5%", 93.5), ("1e-3]", 0.001), ("12,000", 12000), ("0.25.", 0.25), ("nan", None)],
+)
+def test_a_number_is_read_as_it_is_printed(text, number):
+    assert numbers_in({"loss": text, "word": "warm-up", "unmatched": None, "flag": True}) == {"loss": number}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"progress": {"pattern": r"step \d+"}}, "needs a named group"),
+        ({"progress": {"pattern": "(?P<step>"}}, "not a regular expression"),
+        ({"progress": {"stall_after": 0}}, "progress.stall_after"),
+        ({"timeouts": {"silence": "1h"}}, "number of seconds"),
+        ({"failure_rules": [{"action": "fail", "while_running": True, "exit_codes": 1}]}, "needs a log_pattern"),
+        ({"labels": {"team": "=cmd()"}}, "the value of team"),
+        ({"labels": {"my team": "a"}}, "a label's name"),
+        ({"labels": {"airflow-ipu/job": "a"}}, "uses itself"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, words):
+    with pytest.raises(InvalidSpec, match=words):
+        validated(RunOptions, options)
+
+
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=4))
+def test_a_series_stays_small_and_even_and_ends_with_the_last_report(lengths):
+    whole, step = Metrics(), 0
+    for length in lengths:
+        part = Metrics()
+        for _ in range(length):
+            part.add(step := step + 1, {"step": step})
+        whole = whole.followed_by(Metrics.model_validate_json(part.model_dump_json()))
+    steps = [values["step"] for _, values in whole.series]
+    assert (len(steps) <= MAX_POINTS + 1, steps[-1], steps) == (True, step, sorted(set(steps)))
+    assert max(later - earlier for earlier, later in zip([0, *steps], steps, strict=False)) <= step / 20 + 1
+
+
+def test_each_piece_of_an_unfinished_line_is_new_only_once():
+    cursor, told, line = Cursor(), [], b"2026-01-01T00:00:01.0Z a\rb\rc\rd\n"
+    for end in (27, 27, 29, None, None):
+        list(LogReader(cursor, lambda stamp, text: told.append(text)).feed(line[:end]))
+    assert told == [b"a\rb\r", b"c\r", b"d"]
+
+
+def test_a_step_that_counts_from_0_again_in_each_epoch_still_advances():
+    activity = Activity()
+    for now, step in enumerate([8, 9, 0, 1, 1]):
+        activity.see_report("", step, now, now)
+    assert activity.advanced_at == 3
+
+
+def seen(*pods, **spec):
+    job = model.read_job(model.job({"iPUPartitionCreated": True}, **spec))
+    return job, history_from(job, [model.read_pod(model.pod(*pod)) for pod in pods], T0 + 1000)
+
+
+def test_one_hung_instance_is_caught_beside_a_busy_one_but_only_after_a_fresh_read():
+    job, history = seen(("job-worker-0", "a", 0), ("job-worker-1", "b", 0), jobInstances=2)
+    wait = model.wait().model_copy(update={"logs": "show"})
+    wait.timeouts.silence, history.pods["a"].activity.heard_at = 60, T0 + 990
+    assert isinstance(assess(job, history, wait, T0 + 1000), Pending)
+    history.pods["b"].activity.checked_at = T0 + 1000
+    assert assess(job, history, wait, T0 + 1000).pod == "job-worker-1"
+
+
+def test_the_rank_that_prints_speaks_for_the_others():
+    job, history = seen(("job-worker-0", "a", 0), ("job-worker-1", "b", 0), workersPerJobInstance="2")
+    history.pods["a"].activity.heard_at = T0 + 990
+    wait = model.wait().model_copy(update={"logs": "show"})
+    assert watchdog.notice(Instances(job, history), wait).due_at == T0 + 990 + 600
+
+
+@pytest.mark.parametrize("skew", [0, -600, 600])
+def test_time_is_split_by_the_clusters_timestamps(skew):
+    job, history = seen(("job-worker-0", "a", 100, 1, 235), ("job-worker-0-r1", "b", 300, 0, 470))
+    # Ten seconds a step: 1 to 10 from 130 s, and 7 to 20 from 330 s.
+    for uid, first_at, steps in (("a", 140, range(1, 11)), ("b", 340, range(7, 21))):
+        activity = history.pods[uid].activity
+        for index, step in enumerate(steps):
+            at = T0 + first_at + 10 * index
+            activity.see_report("", step, activity.cluster_time(at + skew, now=at), at)
+    times = times_of(Instances(job, history), history, model.wait(), now=T0 + 9000)
+    assert times.split == {"queued": 100, "starting": 30, "useful": 200, "redone": 45, "stalled": 0, "recovering": 95}
+
+
+def look(seen_at, *sizes, **fields):
+    owner = Owner(installation="i", dag_id=fields.pop("dag", "d"), run_id="r", task_id="t")
+    place = {"uid": owner.dag_id, "name": "job", "conn_id": "c", "namespace": "n", "owner": owner}
+    return JobUsage(
+        **place, devices=4, submitted_at=T0, seen_at=T0 + seen_at, sizes=[(T0 + at, n) for at, n in sizes], **fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("looks", "seconds"),
+    [
+        pytest.param([look(0, had_room=True), look(100, (5, 4))], 400, id="its partition was being made"),
+        pytest.param([look(0, had_room=True), look(1000, (900, 4))], 400, id="another job took the room"),
+        pytest.param([look(50, (10, 4)), look(110, (80, 4), is_released=True)], 400, id="its first pod has gone"),
+        pytest.param([look(100, (0, 4), is_released=True), look(130, (0, 4))], 400, id="a watcher had not noticed"),
+        pytest.param([look(10, (0, 4)), look(60, (0, 4), (20, 12)), look(100, (0, 4))], 720, id="scaled up and down"),
+        pytest.param([look(100, (0, 4)), look(900, (0, 0))], 400, id="scaled to nothing"),
+    ],
+)
+def test_several_looks_at_a_job_count_it_once(looks, seconds):
+    assert [merged(each)["d"].device_seconds() for each in (looks, looks[::-1], looks * 2)] == [seconds] * 3
+
+
+def test_the_report_cuts_jobs_at_its_edges_and_keeps_text_from_becoming_a_formula():
+    followed = look(
+        7200, (0, 4), dag="-1+1", times=Times(split={"useful": 3600}, until=T0 + 7200), labels={"team": "a"}
+    )
+    jobs = [followed, look(7200, (0, 4)), look(7200, (0, 4), dag="gpu", accelerator="nvidia.com/gpu")]
+    by_team = report(jobs, "c", T0 + 3600, T0 + 7200, "team", 16)
+    assert [(line.group, line.hours, line.goodput, line.share_of_cluster) for line in by_team.totals] == [
+        ("a", 4, 0.5, 0.25),
+        (None, 4, None, 0.25),
+        (None, 4, None, None),
+    ]
+    rows = list(csv.DictReader(io.StringIO(as_csv(report(jobs, "c", T0, T0 + 7200, "dag", 16)))))
+    assert sum(float(row["hours"]) for row in rows if row["dag"] == "'-1+1") == pytest.approx(8, abs=1e-4)
