@@ -53,14 +53,14 @@ class LogReader:
         self._append(rest)
         match = _STAMP.match(self._partial) if self._length > self.cursor.unfinished else None
         if match and not self._is_replayed(stamp := _stamp_in(match)):
-            self._tell(stamp, self._partial, match.end())
+            self._on_output(stamp, self._take_new(self._partial, match.end()))
 
     def flush(self) -> Iterator[bytes]:
         """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
         line, self._partial = bytes(self._partial), bytearray()
         # The kubelet's own complaints have no timestamp.
         if (match := _STAMP.match(line)) and self._count(stamp := _stamp_in(match)):
-            self._tell(stamp, line, match.end())
+            self._on_output(stamp, self._take_new(line, match.end()).rstrip(b"\r"))
             self.cursor.unfinished = self._length = 0
             yield line[match.end() :]
         self._length = 0
@@ -85,12 +85,12 @@ class LogReader:
             self.cursor.stamp = stamp
         return True
 
-    def _tell(self, stamp: str, line: bytes | bytearray, start: int) -> None:
+    def _take_new(self, line: bytes | bytearray, start: int) -> bytes:
         """From the start of the drawing that was in hand, if the line is a progress bar's."""
         seen = max(len(line) - max(self._length - self.cursor.unfinished, 0), 0)
         start = max(line.rfind(b"\r", 0, seen) + 1, start, len(line) - _NEWEST_BYTES)
         self.cursor.unfinished = self._length
-        self._on_output(stamp, bytes(line[start:]))
+        return bytes(line[start:])
 
 
 def _stamp_in(match: re.Match[bytes]) -> str:

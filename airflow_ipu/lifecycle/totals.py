@@ -18,6 +18,7 @@ class Totals(Record):
     # The end of the last job that is counted.
     until: float | None = None
     on_devices: float = 0
+    # Those that have hung since the last new step.
     starts_without_progress: int = 0
 
     @property
@@ -35,8 +36,8 @@ class Totals(Record):
             has_progressed = metrics.best_step != self.metrics.best_step or (
                 metrics.reports and metrics.best_step is None
             )
-            starts = 1 + outcome.restarts if times.on_devices else 0
-            totals.starts_without_progress = 0 if has_progressed else self.starts_without_progress + starts
+            has_hung = outcome.failure is not None and outcome.failure.code == "hung"
+            totals.starts_without_progress = 0 if has_progressed else self.starts_without_progress + has_hung
         return totals
 
     def split_with(self, job: JobUsage, its_split: Split, waiting_since: float) -> Split:

@@ -45,7 +45,7 @@ class Monitor:
         activity, now = pod.activity, time.time()
         activity.heard_at, at = now, activity.cluster_time(seconds(stamp) or now, now)
         # A line that came in pieces has only its first piece's timestamp.
-        is_bar = b"\r" in text.rstrip(b"\r")
+        is_bar = b"\r" in text
         activity.last_output_at = max(at if not is_bar or pod.ended else now, activity.last_output_at)
         if self._history.silent_since:
             self._wake()

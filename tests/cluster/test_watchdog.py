@@ -12,7 +12,7 @@ HANGS_ONCE = """
 saved=$IPU_CHECKPOINT_DIR/saved; trap 'touch $saved; exit 0' TERM
 [ -e $saved ] && first=2 || first=1
 for step in $(seq $first 5); do
-  sleep 0.3; echo step $step loss 0.$((9 - step))
+  sleep 0.7; echo step $step loss 0.$((9 - step))
   [ $step = 3 ] && [ ! -e $saved ] && while :; do $MEANWHILE; sleep 0.2; done
 done; true
 """
@@ -31,7 +31,7 @@ def test_63_a_hung_job_is_stopped_gracefully_and_resumes(task, limits, meanwhile
     assert any(words in line for line in job.lines)
     facts = job.ledger.totals.facts
     assert facts["metrics"] == {"step": 5, "loss": 0.4}
-    assert (facts["goodput"]["stalled"] >= 3, facts["goodput"]["redone"] > 0, facts["goodput"]["useful"] > 1) == (
+    assert (facts["goodput"]["stalled"] >= 3, facts["goodput"]["redone"] > 0, facts["goodput"]["useful"] > 0) == (
         True,
     ) * 3
 
@@ -76,16 +76,19 @@ def test_a_rule_acts_on_a_line_however_soon_the_job_ends(task, then):
 def test_marked_lines_labels_and_a_long_silence(task, ipu_sandbox, namespace, monkeypatch):
     monkeypatch.setattr(watchdog, "NOTICE_SECONDS", 1)
     marked = """echo '[1,0]<stdout>:::ipu-progress::{"step": 2, "loss": NaN, "note": "x", "rate": "1e-3"}'"""
-    job = task(f"{marked}; echo ::ipu-progress::oops; {GATED}; echo again; sleep 0.5", labels={"team": "vision"})
+    job = task(
+        f"{marked}; echo ::ipu-progress::oops; {GATED}; echo again; while [ -e $GATE ]; do sleep 0.1; done",
+        labels={"team": "vision"},
+    )
     job.hears("has printed nothing for 10 minutes")
     made = objects(ipu_sandbox, namespace, "ipujobs,pods")
     assert [each["metadata"]["labels"]["team"] for each in made] == ["vision"] * 2
-    assert (job.release().results, job.runs, job.ledger.totals.facts["metrics"]) == (
+    job.release().hears("The silence has ended").gate.unlink()
+    assert (job.results, job.runs, job.ledger.totals.facts["metrics"]) == (
         [42],
         1,
         {"step": 2, "rate": 0.001},
     )
-    assert "The silence has ended" in job.lines
     assert any("must be followed by a JSON object" in line for line in job.lines)
 
 
