@@ -68,7 +68,7 @@ def error_for(failure: Failure) -> AirflowException:
         return AirflowSkipException(failure.message)
     lines = "".join(f"\n  | {line}" for line in failure.last_lines)
     message = failure.message + (lines and f"\nIts last lines:{lines}")
-    if failure.code not in ("job_failed", "turned_away"):
+    if failure.code not in ("job_failed", "turned_away", "shards_failed"):
         kinds: dict[str, type[IPUError]] = {
             "bad_spec": IPUSpecError,
             "bad_result": IPUResultError,

@@ -54,7 +54,10 @@ def get_provider_info() -> dict[str, Any]:
         "operators": [modules | {"python-modules": operators}],
         "sensors": [modules | {"python-modules": ["airflow_ipu.sensors"]}],
         "triggers": [modules | {"python-modules": ["airflow_ipu.triggers"]}],
-        "task-decorators": [{"name": "ipu", "class-name": "airflow_ipu.decorators.ipu_task"}],
+        "task-decorators": [
+            {"name": "ipu", "class-name": "airflow_ipu.decorators.ipu_task"},
+            {"name": "ipu_batch", "class-name": "airflow_ipu.decorators.ipu_batch_task"},
+        ],
         "extra-links": [f"airflow_ipu.links.{name}" for name in ("JobLink", "ServiceLink", "TensorBoardLink")],
         "cli": ["airflow_ipu.cli.airflow_commands"],
         "config": {"ipu": {"description": "Settings of the Graphcore IPU provider.", "options": OPTIONS}},

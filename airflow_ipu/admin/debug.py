@@ -22,7 +22,7 @@ from airflow_ipu.runtime import code, removal
 from airflow_ipu.runtime.cluster import Cluster, collection
 from airflow_ipu.runtime.follow import follow_job
 from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.spec import delivery, function, naming
+from airflow_ipu.spec import delivery, function, naming, shards
 from airflow_ipu.spec.build import env_list
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.masking import MASK, masked_places
@@ -83,6 +83,8 @@ def debug_job(
             f"The job cannot be made again, since spec.{places[0]} held a secret, which was not stored. "
             "Give secrets as variables, such as PIP_INDEX_URL, or through a Mount"
         )
+    if len(command) > len(runner := shards.runner()) and shards.SETTINGS_VARIABLE in command[len(runner) - 1]:
+        command = command[len(runner) :]
     typed = as_typed(command) or "the image's own"
     if command and function.SOURCE_VARIABLE in command[-1]:
         env = {RUNNER_VARIABLE: command[-1].replace("$$", "$"), **env}

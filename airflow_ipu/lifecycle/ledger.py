@@ -12,6 +12,7 @@ from airflow_ipu.lifecycle.records import JobRef, Moment, Outcome
 from airflow_ipu.lifecycle.stored import Record, Stored
 from airflow_ipu.lifecycle.totals import Totals
 from airflow_ipu.lifecycle.usage import JobUsage, merged
+from airflow_ipu.lifecycle.waits import Batch
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RestartPolicy, RunOptions
@@ -40,6 +41,7 @@ class Submitted(Record):
     serving: Serving | None
     result_in_log: bool
     code: Snapshot | None = None
+    batch: Batch | None = None
 
 
 class Ledger(Stored):
@@ -48,6 +50,8 @@ class Ledger(Stored):
     owner: Owner
     deadline: float | None = None
     waiting_since: float
+    # When its first try began. A retry keeps it, and a clear does not.
+    began_at: float = 0
     not_before: float = 0
     choice: int = 0
     submissions: int = 0
@@ -87,7 +91,7 @@ class Ledger(Stored):
 
 def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: float) -> Ledger:
     """The ledger that an operator starts or resumes from."""
-    fresh = Ledger(owner=owner, deadline=deadline, waiting_since=now)
+    fresh = Ledger(owner=owner, deadline=deadline, waiting_since=now, began_at=now)
     if saved is None or saved.owner.try_id == owner.try_id:
         return saved or fresh
     is_retry, failure = owner.continues(saved.owner), saved.outcome and saved.outcome.failure
@@ -101,6 +105,7 @@ def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: f
     fresh.submissions, fresh.usage = saved.submissions, saved.usage
     if is_retry:
         fresh.story, fresh.ipu_seconds, fresh.snapshots = saved.story, saved.ipu_seconds, saved.snapshots
+        fresh.began_at = saved.began_at
         fresh.restarts, fresh.totals = saved.restarts + bool(saved.ipu_seconds), saved.totals
     return fresh
 

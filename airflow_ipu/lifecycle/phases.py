@@ -200,6 +200,7 @@ def _wait_for_job(step: Step) -> waits.RunWait:
         **common,  # type: ignore[arg-type]
         timeouts=options.timeouts.model_copy(update={"partition": step.queue_limit}),
         keep=options.keep,
+        batch=ledger.submitted.batch if ledger.submitted else None,
         earlier_attempts=attempts,
         allowed_attempts=attempts + 1 + ledger.restarts_left(plan.policy),
         times_turned_away=ledger.times_turned_away,

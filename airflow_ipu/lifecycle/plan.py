@@ -10,8 +10,8 @@ from airflow_ipu.kinds import IPU_JOB, KINDS, kind_for
 from airflow_ipu.kinds.base import JobKind, Json
 from airflow_ipu.lifecycle.ledger import Ledger, Serving, Submitted
 from airflow_ipu.lifecycle.records import Goal, JobRef
-from airflow_ipu.lifecycle.waits import Logs
-from airflow_ipu.spec import build, delivery, naming
+from airflow_ipu.lifecycle.waits import Batch, Logs
+from airflow_ipu.spec import build, delivery, naming, shards
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.manifest import add_task_env, restart_policy_of
 from airflow_ipu.spec.masking import Redact, secret_places
@@ -75,6 +75,7 @@ class Plan:
     # Why nothing can be submitted.
     problem: str | None = None
     warnings: list[str] = field(default_factory=list)
+    batch: Batch | None = None
 
     @property
     def purpose(self) -> Purpose:
@@ -92,7 +93,7 @@ class Plan:
 
     def summary(self, choice: Choice, ledger: Ledger) -> Submitted:
         kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
-        kept["code"] = choice.snapshot_in(ledger)
+        kept |= {"code": choice.snapshot_in(ledger), "batch": self.batch}
         return Submitted(**kept, options=self.options, serving=self.serving, result_in_log=self.result_in_log)
 
     def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
@@ -104,6 +105,8 @@ class Plan:
         choice.kind.limit_restarts(body, self.policy, ledger.restarts_left(self.policy))
         if snapshot := choice.snapshot_in(ledger):
             delivery.set_source(choice.kind.pod_template(body), snapshot, name)
+        if self.batch:
+            shards.set_round(choice.kind.pod_template(body), naming.digest(ledger.began_at), ledger.owner.try_number)
         metadata = body["metadata"]
         metadata.pop("generateName", None)
         choice.kind.set_name(body, name)
@@ -157,9 +160,9 @@ def plan_workload(
         policy = options.restart_policy or RestartPolicy(type="Always")
     else:
         policy = _finite(options.restart_policy or RestartPolicy())
-    if not options.wait and (workload.fallback or workload.port):
+    if not options.wait and (workload.fallback or workload.port or workload.shards is not None):
         raise InvalidSpec(
-            "wait: must be True for a service, or with fallback, since nothing else would take the next step"
+            "wait: must be True for a service, or with fallback or shards, since nothing else would take the next step"
         )
 
     def choice_of(variant: Workload, asked: Fallback, number: int) -> Choice:
@@ -195,4 +198,8 @@ def plan_workload(
     # A launcher's ranks run in other pods, whose result files are never read.
     in_log = workload.workers > 1 or any((fallback.workers or 1) > 1 for fallback in workload.fallback)
     warnings = [HIDDEN_FAILURES] if any(hides_failures(variant.command) for variant in variants) else []
-    return Plan(choices, options, policy, workload.name, serving, in_log, warnings=warnings)
+    plan = Plan(choices, options, policy, workload.name, serving, in_log or workload.is_function, warnings=warnings)
+    if workload.shards is not None:
+        plan.batch = Batch(count=shards.count_of(workload.shards), max_failed=workload.max_failed_shards)
+        plan.result_in_log = True
+    return plan

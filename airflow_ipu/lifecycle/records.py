@@ -16,7 +16,17 @@ TimeoutCode = Literal[
     "controller_timeout", "partition_timeout", "start_timeout", "deletion_timeout", "deadline", "hung", "run_timeout"
 ]
 Code = (
-    Literal["job_failed", "deleted", "turned_away", "never_fits", "bad_result", "bad_spec", "no_code", "cluster"]
+    Literal[
+        "job_failed",
+        "deleted",
+        "turned_away",
+        "never_fits",
+        "bad_result",
+        "bad_spec",
+        "no_code",
+        "cluster",
+        "shards_failed",
+    ]
     | TimeoutCode
 )
 # The reason of a `cluster` failure where a triggerer cannot find the worker's connection.

@@ -69,6 +69,8 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
     # Before success, so that it does not matter how soon the line was read.
     if alarm := watchdog.alarm(history, only_final=True):
         return alarm
+    if _is_batch(wait) and any(instance.succeeded for instance in instances):
+        return Reached()
     if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) and (success := _success(instances)):
         return success
     if (not exists or job.deleting_since) and not job.kind.evictable:
@@ -79,6 +81,7 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
         return Reached()
     verdict = (
         (isinstance(wait, RunWait) and _hopeless(instances, history, wait))
+        or _batch_goes_on(instances, wait)
         or (isinstance(wait, RunWait) and _after_failure(instances, history, wait, now))
         or _before_admission(job, history, wait, now)
         or _under_way(instances, history, wait, now)
@@ -94,7 +97,8 @@ def _watched(pending: Pending, instances: Instances, history: History, wait: Run
     until = min(pending.until, watchdog.next_due(instances, history, wait, now))
     if (limit := wait.timeouts.run) and history.admitted_at and watchdog.is_watched(wait):
         earlier = wait.earlier_seconds if isinstance(wait, waits.OwnerWait) else 0
-        left = limit - earlier - times_of(instances, history, wait, now).on_devices
+        # The time of admission is cut to whole seconds.
+        left = limit + 1 - earlier - times_of(instances, history, wait, now).on_devices
         if left <= 0:
             message = f"{wait.job} has had its {limit:g} s on the devices (timeouts.run)."
             return Failure(code="run_timeout", action="fail", message=message)
@@ -125,6 +129,17 @@ def _success(instances: Instances) -> Reached | None:
     return None
 
 
+def _is_batch(wait: JobWait) -> bool:
+    return isinstance(wait, RunWait) and wait.batch is not None
+
+
+def _batch_goes_on(instances: Instances, wait: JobWait) -> Pending | None:
+    """Those that work take the shards of the others. Only if most have failed is a new job worth its start-up."""
+    working = sum(bool(pod.started_at) and not pod.stop_asked_at for pod in instances.running)
+    failed = sum(pod.ended for pod in instances.deciding)
+    return Pending("running") if _is_batch(wait) and working and working >= failed else None
+
+
 def _ready(instances: Instances) -> int:
     return sum(all(pods and pods[-1].ready for pods in instance.roles.values()) for instance in instances)
 
@@ -149,7 +164,7 @@ def _hopeless(instances: Instances, history: History, wait: RunWait) -> Failure 
         cause = _cause(pod, instances.job, wait)
         if cause.is_final:
             return cause.model_copy(update={"may_be_kept": cannot_start or not (instances.live or policy.limit)})
-        if pod.ended and pod.decides and cause.action == "retry" and instances.running:
+        if pod.ended and pod.decides and cause.action == "retry" and instances.running and not wait.batch:
             unlisted = policy.type == "ExitCode" and pod.exit_code is not None and not policy.covers(pod.exit_code)
             if unlisted or (policy.type == "Always" and instances.restarts > policy.limit):
                 return cause

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from airflow_ipu.lifecycle.format1 import converted_wait
 from airflow_ipu.lifecycle.records import Goal, JobRef
-from airflow_ipu.lifecycle.stored import Stored
+from airflow_ipu.lifecycle.stored import Record, Stored
 from airflow_ipu.spec.options import FailureRule, Keep, Progress, Timeouts
 
 # "scan" follows the log for a result, without showing it.
@@ -69,12 +69,20 @@ class JobScaled(JobWait):
     instances: int
 
 
+class Batch(Record):
+    """The job's instances share out shards, so the work is done as soon as any one of them says so."""
+
+    count: int
+    max_failed: int
+
+
 class RunWait(JobWait):
     """A wait in which the pods' output is followed, and their failures are diagnosed."""
 
     rules: list[FailureRule] = []
     logs: Logs = "off"
     progress: Progress | None = None
+    batch: Batch | None = None
 
 
 class JobFinished(RunWait):

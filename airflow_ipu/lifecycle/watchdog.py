@@ -87,7 +87,11 @@ def alarm(history: History, *, only_final: bool) -> Failure | None:
 def _running(instances: Instances, wait: RunWait) -> list[Instance]:
     if wait.logs == "off" or not is_watched(wait):
         return []
-    return [instance for instance in instances if _is_running(instance)]
+    running = [instance for instance in instances if _is_running(instance)]
+    # An instance that has no shard left waits in silence for the others, so a batch is watched as one.
+    if wait.batch and running:
+        return [Instance({index: instance.deciding for index, instance in enumerate(running)})]
+    return running
 
 
 def _is_running(instance: Instance) -> bool:

@@ -94,6 +94,9 @@ class IPURunOperator(IPUBaseOperator):
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
         raise NotImplementedError
 
+    def _has_work(self, plan: Plan) -> bool:
+        return True
+
     def _result(self, results: list[Any]) -> Any:
         return results if len(results) > 1 else next(iter(results), None)
 
@@ -115,7 +118,11 @@ class IPURunOperator(IPUBaseOperator):
                 return super().resume_execution(next_method, next_kwargs, context)
 
     def _advance(self, context: Any, resumed: Outcome | None) -> Any:
-        with self._stopping_on_error(worker := self._worker(context)):
+        worker = self._worker(context)
+        if not (self._has_work(worker.plan) or worker.ledger.job or worker.ledger.retiring):
+            self.log.info("There are no shards, so no job is needed")
+            return self._report(context, Outcome(goal="finished"))
+        with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
             for warning in () if resumed else worker.plan.warnings:
                 self.log.warning("%s", warning)
@@ -135,6 +142,8 @@ class IPURunOperator(IPUBaseOperator):
         self._link(context, links.ServiceLink.xcom_key, ledger.url and links.service_url(ledger.url, context["ti"]))
         self._publish_if_failed(context, next_step, ledger.totals.facts)
         outcome = self._checked(self._defer_if_waiting(context, next_step))
+        if ledger.submitted and ledger.submitted.batch:
+            self._facts["failed_shards"] = [index for index, text in enumerate(outcome.results) if text is None]
         for outlet in self.outlets:
             with contextlib.suppress(TypeError, KeyError):
                 context["outlet_events"][outlet].extra.update(self._facts)

@@ -144,7 +144,7 @@ def check_partial(arguments: Mapping[str, Any], serving: bool = False) -> None:
     later = "{{ mapped }}"
     workload = {name: plain_data(arguments.get(name, later)) for name in Workload.model_fields}
     workload["port"] = arguments.get("port", later) if serving else None
-    workload["workers"] = arguments.get("workers", 1)
+    workload["workers"], workload["is_function"] = arguments.get("workers", 1), False
     options = {name: plain_data(arguments.get(name, later)) for name in RunOptions.model_fields}
     known = {name: value for name, value in options.items() if value is not None and is_known(value)}
     check_known(workload, validated(RunOptions, known))
@@ -162,14 +162,35 @@ class IPUTrainingOperator(IPUWorkloadOperator):
 
 
 class IPUInferenceOperator(IPUWorkloadOperator):
-    """Runs `instances` copies of `command`, each on its own partition. `result` is a list, one for each."""
+    """Runs `instances` copies of `command`, each on its own partition. `result` is a list, one for each.
 
-    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances")
+    With `shards`, the instances run `command` once for each shard, and `result` has one entry for each shard.
+    """
 
-    def __init__(self, *, instances: int | str = 1, **kwargs: Any) -> None:
+    template_fields: Sequence[str] = (
+        *IPUWorkloadOperator.template_fields,
+        *("instances", "shards", "shard_retries", "max_failed_shards"),
+    )
+
+    def __init__(
+        self,
+        *,
+        instances: int | str = 1,
+        shards: int | str | Sequence[Any] | EllipsisType = ...,
+        shard_retries: int | str = 2,
+        max_failed_shards: int | str = 0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.instances = instances
+        self.shards = None if shards is ... else shards
+        self.shard_retries = shard_retries
+        self.max_failed_shards = max_failed_shards
+        self._given += ["shards"] * (shards is not ... and (shards is not None or internals.is_unmapped(self)))
         self._check()
+
+    def _has_work(self, plan: Plan) -> bool:
+        return plan.batch is None or plan.batch.count > 0
 
     def _result(self, results: list[Any]) -> Any:
         return results

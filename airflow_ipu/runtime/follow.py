@@ -11,7 +11,7 @@ from functools import partial
 
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle import waits
+from airflow_ipu.lifecycle import batch, waits
 from airflow_ipu.lifecycle.goodput import end_of, times_of, usage_of
 from airflow_ipu.lifecycle.history import History, PodRun
 from airflow_ipu.lifecycle.instances import Instance, Instances
@@ -215,6 +215,8 @@ class _Follower:
         instances = Instances(job, history)
         self._count_usage(outcome.failure)
         outcome.usage, outcome.metrics = history.usage, history.metrics
+        if outcome.usage and outcome.usage.times and not isinstance(wait, waits.ServiceReady):
+            outcome.usage.times.going_on = None
         outcome.ended_at = (end_of(instances) if isinstance(verdict, Reached) else None) or now
         outcome.restarts = instances.restarts
         outcome.waited = max((history.admitted_at or now) - job.created_at, 0)
@@ -223,6 +225,8 @@ class _Follower:
         if isinstance(wait, waits.ServiceReady):
             for pod in instances.running:
                 await self._finish_log(pod, wait)
+        elif isinstance(verdict, Reached) and wait.batch:
+            batch.conclude(outcome, map(_readable_result, instances.deciding), wait.batch)
         elif isinstance(verdict, Reached):
             outcome.seen_to_end = verdict.seen_to_end
             if not verdict.seen_to_end:
@@ -260,6 +264,12 @@ async def _result_of(instance: Instance) -> str | None:
     if result and len(result) > LARGE_RESULT:
         await asyncio.sleep(0)  # Parsing them all in one turn would hold the loop.
     return result
+
+
+def _readable_result(pod: PodRun) -> str | None:
+    with contextlib.suppress(ValueError):
+        return result_of(pod) if pod.succeeded else None
+    return None
 
 
 def _has_unread_log(pod: PodRun, wait: waits.RunWait) -> bool:

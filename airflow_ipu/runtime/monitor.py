@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from airflow_ipu.kinds.objects import seconds
 from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.metrics import PROGRESS_MARK, STEP, Metrics, Values, marked_values, numbers_in
+from airflow_ipu.lifecycle.metrics import PROGRESS_MARK, STEP, Metrics, Values, highest, marked_values, numbers_in
 from airflow_ipu.lifecycle.output import readable
 from airflow_ipu.lifecycle.patterns import PatternTooSlow, search
 from airflow_ipu.lifecycle.records import Failure
@@ -23,6 +23,7 @@ ALLOWED_SECONDS = 0.5
 ALLOWED_SHARE = 0.01
 # Of a progress bar's drawings that arrive together, so many are read.
 DRAWINGS_READ = 8
+SHARDS_DONE = "shards_done"
 
 
 class Monitor:
@@ -34,7 +35,8 @@ class Monitor:
         """`wake` is called when the verdict on the job may have changed."""
         self._history, self._log, self._on_report, self._wake = history, log, on_report, wake
         self._pattern = wait.progress.pattern if wait.progress else None
-        history.total = wait.progress.total if wait.progress else None
+        self._is_batch = wait.batch is not None
+        history.total = wait.batch.count if wait.batch else wait.progress.total if wait.progress else None
         self._rules = [rule for rule in wait.rules if rule.while_running]
         self._began, self._slow_seconds = time.monotonic(), defaultdict[str, float](float)
         self._given_up: set[str] = set()
@@ -83,12 +85,20 @@ class Monitor:
 
     def _report(self, pod: PodRun, rank: str, values: Values) -> None:
         activity, is_first = pod.activity, pod.activity.last is None
+        if self._is_batch:
+            values = self._with_shards_as_step(values)
         activity.see_report(rank, values.get(STEP), activity.last_output_at, time.time())
         self._history.metrics = self._history.metrics or Metrics()
         self._history.metrics.add(activity.last_output_at, values)
         self._on_report()
         if is_first:
             self._wake()
+
+    def _with_shards_as_step(self, values: Values) -> Values:
+        """Each instance counts all the shards that it knows to be done, and some know sooner than others."""
+        done, own = values.pop(SHARDS_DONE, None), {name: value for name, value in values.items() if name != STEP}
+        known = self._history.metrics.last.get(STEP) if self._history.metrics else None
+        return own if done is None else own | {STEP: highest(done, known)}
 
     def _search(self, pattern: str, text: str) -> dict[str, str | None] | None:
         if pattern in self._given_up:

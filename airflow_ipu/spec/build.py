@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from airflow_ipu.spec import delivery, poplar
+from airflow_ipu.spec import delivery, poplar, shards
 from airflow_ipu.spec.naming import Owner, working_containers
 from airflow_ipu.spec.options import Fallback, Mount
 from airflow_ipu.spec.schema import API_VERSION, PLAIN_POD, POD, Fields
@@ -45,6 +45,8 @@ def environment(workload: Workload, owner: Owner) -> tuple[dict[str, str], dict[
     home = f"{root}/runs/{owner.folder}"
     env |= {"IPU_CHECKPOINT_DIR": f"{home}/checkpoints", "IPU_LOG_DIR": f"{home}/logs"} | workload.env
     folders = {"checkpoint_dir": env["IPU_CHECKPOINT_DIR"], "log_dir": env["IPU_LOG_DIR"]}
+    if workload.shards is not None:
+        env |= shards.variables(workload.shards, workload.shard_retries, workload.is_function, home)
     if workload.storage.cache:
         # A graph profile is written while compiling, which an executable from another run's cache would skip.
         env = poplar.with_cache(env, f"{home}/cache" if workload.profile else f"{root}/cache")
@@ -105,7 +107,9 @@ def _pod(workload: Workload, owner: Owner, command: list[str] | None, env: dict[
     main: Json = {
         "name": MAIN,
         "image": workload.image,
-        "command": [literal(word) for word in command or ()],
+        "command": [
+            literal(word) for word in (*(() if workload.shards is None else shards.runner()), *(command or ()))
+        ],
         "env": env_list(env) + [{"name": name, "valueFrom": source} for name, source in workload.env_sources.items()],
         "envFrom": [],
         "volumeMounts": [],

@@ -25,12 +25,23 @@ SENT_CONTEXT = {
     *("prev_start_date_success", "prev_end_date_success", "task_instance_key_str", "task_reschedule_count"),
     *("expanded_ti_count", "map_index_template", "templates_dict", "test_mode", "try_number", "reason"),
 }
-# A module of the project, such as select.py, must not hide one that the runner itself imports.
-_OWN_IMPORTS_FIRST = "import sys; sys.path[:] = filter(None, sys.path)\n"
 NO_CONTEXT = (
     "Airflow's own objects do not reach the cluster. Ask for plain values, such as run_id, params or logical_date, "
     'or pass a template as an argument, such as "{{ ti.try_number }}"'
 )
+
+
+def check_returns(function: Callable[..., Any]) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidSpec(f"{function.__name__} is a generator, whose body would never run; return a list instead")
+
+
+def check_takes_shards(function: Callable[..., Any]) -> None:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        raise InvalidSpec(f"{function.__name__} must take the shards as its first parameter")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidSpec(f"{function.__name__} must be a plain generator, and not async")
 
 
 def source_of(function: Callable[..., Any]) -> str:
@@ -40,8 +51,6 @@ def source_of(function: Callable[..., Any]) -> str:
             f"{function.__name__} has another decorator, but only its own lines are sent; apply that inside it"
         )
     definition, text, first = _definition_of(function)
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InvalidSpec(f"{function.__name__} is a generator, whose body would never run; return a list instead")
     if any(getattr(node, "id", getattr(node, "attr", "")) == "get_current_context" for node in ast.walk(definition)):
         raise InvalidSpec(f"{function.__name__} calls get_current_context, but {NO_CONTEXT}")
     _refuse_outside_names(function)
@@ -156,4 +165,4 @@ def _within_limit(what: str, payload: dict[str, Any]) -> str:
 
 
 def command() -> list[str]:
-    return ["python3", "-c", _OWN_IMPORTS_FIRST + in_pod.text_of("run_function.py")]
+    return in_pod.python_command("run_function.py")

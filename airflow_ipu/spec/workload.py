@@ -9,8 +9,9 @@ from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model
 
 from airflow_ipu.spec.code import CodeOrPath
 from airflow_ipu.spec.options import Fallback, Host, Mount, Placement, PopRun, Storage, WithEnv
+from airflow_ipu.spec.shards import Shards, count_of
 from airflow_ipu.spec.shell import ShellCommand
-from airflow_ipu.spec.validation import Count, InvalidSpec, KubeObject, Seconds, Text, validated
+from airflow_ipu.spec.validation import Budget, Count, InvalidSpec, KubeObject, Seconds, Text, validated
 
 # Linux refuses to start a program with one argument or variable past 128 KiB.
 MAX_VALUE_BYTES = 128_000
@@ -49,6 +50,11 @@ class Workload(WithEnv):
     port: Count | None = Field(None, le=65535)
     name: str | None = None
     max_lifetime: Seconds | None = None
+    shards: Shards | None = None
+    shard_retries: Budget = 2
+    max_failed_shards: Budget = 0
+    # Its command is a function's runner.
+    is_function: bool = False
 
     @field_validator("image")
     @classmethod
@@ -96,6 +102,19 @@ class Workload(WithEnv):
         if self.instances > 1 and any(choice.accelerator for choice in self.fallback):
             raise ValueError("fallback: an accelerator runs as one pod, so instances must be 1; map the task instead")
         self.layout()
+        return self
+
+    @model_validator(mode="after")
+    def _can_share_shards(self) -> Self:
+        if self.shards is None:
+            return self
+        if not self.storage:
+            raise ValueError("shards: need storage, on which the instances share them out")
+        if not self.command:
+            raise ValueError("shards: need a command to run for each")
+        if self.workers > 1 or (self.is_function and self.poprun):
+            raise ValueError("shards: each instance is one worker, and a function cannot run under poprun")
+        self.instances = min(self.instances, max(count_of(self.shards), 1))
         return self
 
     def layout(self) -> tuple[int, int, int]:

@@ -99,6 +99,8 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     metrics = ledger.totals.metrics.followed_by(history.metrics or Metrics())
     shown.metrics, shown.series, shown.progress = metrics.last, metrics.series, history.glance if is_live else Glance()
     progress = ledger.submitted and ledger.submitted.options.progress
+    if ledger.submitted and ledger.submitted.batch:
+        shown.progress.total = ledger.submitted.batch.count
     shown.progress.step = metrics.last.get(STEP)
     shown.progress.total = shown.progress.total or (progress.total if progress else None) or metrics.last.get(TOTAL)
 

@@ -105,12 +105,40 @@ def call() -> Any:
         return {"error": str(error)}
 
 
+def call_for_shards(replies: Any, requests: Any) -> None:
+    """The function gets an iterator over its shards, which run_shards.py hands out."""
+
+    def request(**fields: Any) -> None:
+        requests.write(json.dumps(fields) + "\n")
+        requests.flush()
+
+    def shards() -> Any:
+        while True:
+            request(next=True)
+            given = json.loads(replies.readline())
+            if not given:
+                return
+            yield decode(given[0])
+
+    arguments = decode(json.loads(os.environ.pop("IPU_TASK_ARGUMENTS")))
+    for result in load(arguments["defaults"])(shards(), *arguments["args"][1:], **arguments["kwargs"]) or ():
+        try:
+            request(result=encode(result))
+        except (TypeError, RecursionError) as error:
+            return request(error=f"The function yielded a result that is not JSON: {error}.")
+    request(returned=True)
+
+
 def main() -> None:
     # The project's modules stay importable if the function changes folder.
     sys.path.insert(0, os.getcwd())
     # As in Airflow. With no handler added, the function's own basicConfig still works.
     logging.root.setLevel(logging.INFO)
     logging.lastResort.setLevel(logging.INFO)  # type: ignore[union-attr]
+    if "IPU_TASK_PIPES" in os.environ:
+        replies, requests = map(int, os.environ.pop("IPU_TASK_PIPES").split())
+        with open(replies) as replies_pipe, open(requests, "w") as requests_pipe:
+            return call_for_shards(replies_pipe, requests_pipe)
     reply = call()
     if os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":
         sys.stderr.flush()

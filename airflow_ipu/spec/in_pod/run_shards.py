@@ -1,0 +1,268 @@
+"""Runs shards for as long as any are left, and then reports on all of them. Python 3.8 will do.
+
+The arguments are the program. It runs once for each shard, or it is a function's runner, which asks for shards
+through a pipe. It is a process of its own, so that nothing it does can stop this one's heartbeat.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import Any, Deque, Dict, Iterator, List, Optional
+
+from airflow_ipu.spec.in_pod.shard_board import LEASE_SECONDS, Board, Claim
+
+IDLE_SECONDS = 0.2
+LAST_LINES = 20
+# The report is one line of at most a mebibyte, which the results share with the failures.
+FAILURES_DESCRIBED = 3
+LINE_WIDTH = 200
+LONGEST_LINE = 2 * 1024 * 1024
+RESULT_LINE = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *::ipu-result::(.*)")
+
+
+class Output:
+    """Passes the program's output on as it comes, and remembers its last lines and its result."""
+
+    def __init__(self) -> None:
+        self._lock, self._unfinished = threading.Lock(), b""
+        self.lines: Deque[str] = collections.deque(maxlen=LAST_LINES)
+        self.result: Optional[bytes] = None
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._write(b"\n" * bool(self._unfinished) + text.encode() + b"\n")
+
+    def copy_from(self, pipe: Any) -> None:
+        with pipe:
+            for chunk in iter(lambda: os.read(pipe.fileno(), 65536), b""):
+                self._take(chunk)
+        if self._unfinished:
+            self._take(b"\n")
+
+    def _take(self, chunk: bytes) -> None:
+        with self._lock:
+            self._write(chunk)
+            *lines, rest = (self._unfinished + chunk).split(b"\n")
+            self._unfinished = rest[:LONGEST_LINE]
+        for line in lines:
+            found = RESULT_LINE.search(line)
+            self.result = found[1] if found else self.result
+            self.lines.append(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")[:LINE_WIDTH])
+
+    def _write(self, data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+class Runner:
+    def __init__(self, program: List[str]) -> None:
+        settings = json.loads(os.environ.pop("IPU_TASK_SHARDING"))
+        parts = [json.loads(os.environ.pop(f"IPU_TASK_SHARDS_{part}")) for part in range(settings["parts"])]
+        self.items = [item for part in parts for item in part] if parts else range(settings["count"])
+        self.program, self.is_function, self.result_bytes = program, settings["is_function"], settings["result_bytes"]
+        folder, try_number = os.environ["IPU_SHARD_FOLDER"], int(os.environ["IPU_SHARD_TRY"])
+        self.board = Board(folder, len(self.items), settings["retries"], try_number)
+        self.output = Output()
+        self.child: Any = None
+        self.in_hand: List[Claim] = []
+        self.is_stopping = self.has_begun = False
+        self._reported = -1
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, self._stop)
+        threading.Thread(target=self._beat, daemon=True).start()
+        while True:
+            claim = self._await_shard()
+            if claim is None:
+                break
+            self.in_hand = [claim]
+            code = self._run_function() if self.is_function else self._run_command(claim)
+            if code:
+                return code
+        if self.is_stopping:
+            return 143
+        self._report_progress()
+        self.output.say(
+            "::ipu-result::" + json.dumps(self._report(), separators=(",", ":")).replace("]<std", "]\\u003cstd")
+        )
+        return 0
+
+    def _stop(self, *_: Any) -> None:
+        self.is_stopping = True
+        if self.child:
+            self.child.terminate()
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(min(1, LEASE_SECONDS / 5))
+            with contextlib.suppress(OSError):
+                self.board.beat()
+                # This instance was frozen, and another has the shard now.
+                child, in_hand = self.child, self.in_hand[:1]
+                if child and not self.is_function and any(map(self.board.has_lost, in_hand)):
+                    child.terminate()
+            # Not while the model loads, which is no stall.
+            if self.has_begun:
+                self._report_progress()
+
+    def _report_progress(self) -> None:
+        if self._reported != len(self.board.settled):
+            self._reported = len(self.board.settled)
+            self.output.say("::ipu-progress::" + json.dumps({"shards_done": self._reported}))
+
+    def _await_shard(self) -> Optional[Claim]:
+        """An idle instance stays, since another may die with a shard in hand."""
+        while not (self.is_stopping or self.board.error):
+            claim = self.board.take()
+            if claim or self.board.is_settled:
+                return claim
+            time.sleep(IDLE_SECONDS)
+        return None
+
+    def _start(self, env: Dict[str, str], **options: Any) -> threading.Thread:
+        self.output.lines.clear()
+        self.output.result = None
+        self.child = subprocess.Popen(
+            self.program, env=dict(os.environ, **env), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+        )
+        if self.is_stopping:
+            self.child.terminate()
+        copier = threading.Thread(target=self.output.copy_from, args=(self.child.stdout,), daemon=True)
+        copier.start()
+        return copier
+
+    def _wait(self, copier: threading.Thread) -> int:
+        code, self.child = self.child.wait(), None
+        # Something that the program left behind may hold the pipe open.
+        copier.join(5)
+        return code
+
+    def _run_command(self, claim: Claim) -> int:
+        item = self.items[claim.shard]
+        with tempfile.NamedTemporaryFile(dir=self.board.folder, suffix=".draft") as file:
+            env = {"IPU_SHARD": item if isinstance(item, str) else json.dumps(item), "IPU_RESULT_FILE": file.name}
+            code = self._wait(self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard))))
+            with open(file.name, "rb") as written:
+                text = written.read(LONGEST_LINE).strip() or self.output.result or b"null"
+        self.in_hand = []
+        # Careful code exits 0 when it is told to stop, with its work not done.
+        if self.is_stopping:
+            self.board.end(claim, "released")
+        elif code:
+            self._fail(claim, code)
+        else:
+            try:
+                self._finish(claim, json.loads(text, parse_constant=str))
+            except ValueError as error:
+                self.board.abandon(f"The result of {self._name(claim.shard)} is not valid JSON: {error}.")
+        return 0
+
+    def _run_function(self) -> int:
+        """Returns an exit code for the instance, if the function failed with no shard to blame."""
+        (asked, its_requests), (its_replies, replies) = os.pipe(), os.pipe()
+        copier = self._start({"IPU_TASK_PIPES": f"{its_replies} {its_requests}"}, pass_fds=(its_replies, its_requests))
+        os.close(its_replies)
+        os.close(its_requests)
+        with open(asked, "rb", buffering=0) as requests, open(replies, "wb", buffering=0) as reply:
+            given = self._converse(requests, reply)
+        if self.board.error:
+            self.child.terminate()
+        code, in_hand, self.in_hand = self._wait(copier), self.in_hand, []
+        is_to_blame = code and given and not (self.is_stopping or self.board.error)
+        if is_to_blame and len(in_hand) == 1:
+            self._fail(in_hand[0], code)
+        else:
+            for claim in in_hand:
+                self.board.end(claim, "suspect" if is_to_blame else "released")
+        return 1 if code and not (given or self.is_stopping or self.board.error) else 0
+
+    def _converse(self, requests: Any, reply: Any) -> int:
+        """Returns how many shards the function was given. The first is in hand already."""
+        results: List[Any] = []
+        given, is_exhausted = 0, False
+        for request in self._requests(requests):
+            if "next" in request:
+                claim = None if is_exhausted else self._next_for_function() if given else self.in_hand[0]
+                given, is_exhausted = given + bool(claim), claim is None
+                with contextlib.suppress(BrokenPipeError):
+                    reply.write(json.dumps([self.items[claim.shard]] if claim else []).encode() + b"\n")
+            elif "error" in request:
+                self.board.abandon(request["error"])
+            elif "result" in request and (not given or len(results) == len(self.in_hand)):
+                self.board.abandon("The function yielded more results than it had taken shards.")
+            elif "result" in request:
+                results.append(request["result"])
+            elif "returned" in request and (self.in_hand or not is_exhausted):
+                self.board.abandon("The function ended with fewer results than it has shards; yield one for each.")
+            # Only when the counts agree is it certain that no result belongs to a later shard.
+            if results and len(results) == len(self.in_hand):
+                for claim, result in zip(self.in_hand, results):
+                    self._finish(claim, result)
+                self.in_hand, results = [], []
+            if self.board.error:
+                break
+        return given
+
+    def _requests(self, pipe: Any) -> Iterator[Dict[str, Any]]:
+        """Until the function's process has ended. One that it forked may keep the pipe open for longer."""
+        rest = b""
+        while True:
+            has_ended = self.child.poll() is not None
+            chunk = pipe.read(65536) if select.select([pipe], [], [], IDLE_SECONDS)[0] else None
+            if chunk == b"" or (chunk is None and has_ended):
+                return
+            *lines, rest = (rest + (chunk or b"")).split(b"\n")
+            yield from map(json.loads, lines)
+
+    def _next_for_function(self) -> Optional[Claim]:
+        """A function that reads ahead is not kept waiting, or it would never get to the shards that it has."""
+        if not self.in_hand:
+            claim = self._await_shard()
+        else:
+            claim = None if self.in_hand[0].is_suspect or self.is_stopping else self.board.take(alone=False)
+        self.in_hand += [claim] if claim else []
+        return claim
+
+    def _finish(self, claim: Claim, result: Any) -> None:
+        size = len(json.dumps(result, separators=(",", ":")))
+        if size > self.result_bytes:
+            self.board.abandon(
+                f"The result of {self._name(claim.shard)} takes {size:,} bytes, past the limit of "
+                f"{self.result_bytes:,} for each of {len(self.items):,} shards. Save it to storage and report its path."
+            )
+        else:
+            self.board.end(claim, "done", result=result)
+        self.has_begun = True
+
+    def _fail(self, claim: Claim, code: int) -> None:
+        code = 128 - code if code < 0 else code
+        if self.board.end(claim, "failed", exit_code=code, last_lines=list(self.output.lines)):
+            self.output.say(f"An attempt at {self._name(claim.shard)} failed with exit code {code}")
+
+    def _name(self, shard: int) -> str:
+        return f"shard {shard}" + ("" if isinstance(self.items, range) else f" ({self.items[shard]!r:.200})")
+
+    def _report(self) -> Dict[str, Any]:
+        if self.board.error:
+            return {"shards": len(self.items), "error": self.board.error}
+        ends = [self.board.settled[shard] for shard in range(len(self.items))]
+        failed = [shard for shard, end in enumerate(ends) if end["how"] != "done"]
+        return {
+            "shards": len(ends),
+            # A failed shard's place is empty, and any other holds its result.
+            "slots": [[end["result"]] if end["how"] == "done" else [] for end in ends],
+            "failures": [dict(ends[shard], name=self._name(shard)) for shard in failed[:FAILURES_DESCRIBED]],
+        }
+
+
+if __name__ == "__main__":
+    sys.exit(Runner(sys.argv[1:]).run())

@@ -1,0 +1,91 @@
+"""The shards of a batch: their limits, and how they reach the instances. in_pod/run_shards.py runs them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from airflow_ipu.spec import in_pod
+from airflow_ipu.spec.naming import digest
+from airflow_ipu.spec.validation import InvalidSpec
+
+MAX_SHARDS = 50_000
+MAX_ITEM_BYTES = 100_000
+MAX_ITEMS_BYTES = 1_000_000
+# All the results together. With their brackets and commas they must fit in one ::ipu-result:: line.
+RESULTS_BYTES = 800_000
+SETTINGS_VARIABLE = "IPU_TASK_SHARDING"
+FOLDER_VARIABLE = "IPU_SHARD_FOLDER"
+TRY_VARIABLE = "IPU_SHARD_TRY"
+
+
+def _as_shards(value: Any) -> int | list[Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise ValueError("is text; give a count or a list, or render a template with | tojson") from None
+    if isinstance(value, bool | str | bytes) or not isinstance(value, int | Sequence):
+        raise ValueError(f"must be a count or a list, not {type(value).__name__}")
+    if not 0 <= (count := value if isinstance(value, int) else len(value)) <= MAX_SHARDS:
+        raise ValueError(f"there may be from 0 to {MAX_SHARDS:,}, not {count:,}")
+    return value if isinstance(value, int) else list(value)
+
+
+Shards = Annotated[int | list[Any], BeforeValidator(_as_shards)]
+
+
+def count_of(shards: int | list[Any]) -> int:
+    return shards if isinstance(shards, int) else len(shards)
+
+
+def runner() -> list[str]:
+    return in_pod.python_command("run_shards.py")
+
+
+def variables(shards: int | list[Any], retries: int, is_function: bool, home: str) -> dict[str, str]:
+    parts, count = [] if isinstance(shards, int) else _parts(shards), count_of(shards)
+    settings = {"count": count, "parts": len(parts), "retries": retries, "is_function": is_function}
+    return {
+        SETTINGS_VARIABLE: json.dumps(settings | {"result_bytes": RESULTS_BYTES // max(count, 1)}),
+        # Another list of shards must not find this one's results.
+        FOLDER_VARIABLE: f"{home}/shards/{digest(count, parts)}",
+        **{f"IPU_TASK_SHARDS_{number}": part for number, part in enumerate(parts)},
+    }
+
+
+def _parts(items: list[Any]) -> list[str]:
+    """Each is a JSON list that is short enough for a variable."""
+    parts: list[list[str]] = []
+    total = room = 0
+    for index, item in enumerate(items):
+        try:
+            text = json.dumps(item, ensure_ascii=False, separators=(",", ":"), default=os.fspath)
+        except (TypeError, ValueError) as error:
+            raise InvalidSpec(f"shards.{index}: cannot be sent as JSON: {error}") from None
+        size = len(text.encode(errors="replace")) + 1
+        if size > MAX_ITEM_BYTES or (isinstance(item, str) and "\0" in item):
+            raise InvalidSpec(f"shards.{index}: must take at most {MAX_ITEM_BYTES:,} bytes, and hold no NUL character")
+        if (total := total + size) > MAX_ITEMS_BYTES:
+            raise InvalidSpec(
+                f"shards: take more than {MAX_ITEMS_BYTES:,} bytes as JSON; list names, and keep data on storage"
+            )
+        if size > room:
+            parts.append([])
+            room = MAX_ITEM_BYTES
+        parts[-1].append(text)
+        room -= size
+    return [f"[{','.join(part)}]" for part in parts]
+
+
+def set_round(pod: dict[str, Any], token: str, try_number: int) -> None:
+    """`token` is the same for every retry, and new after a clear."""
+    for container in pod["spec"]["containers"]:
+        for variable in list(container.get("env", ())):
+            if variable["name"] == FOLDER_VARIABLE:
+                variable["value"] += f"-{token}"
+                container["env"].append({"name": TRY_VARIABLE, "value": str(try_number)})

@@ -1,0 +1,33 @@
+"""Shards, with the real worker on the sandbox."""
+
+from airflow_ipu.testing import wait_for
+from tests.support import GATED, apply, manifest
+
+STORAGE = {"claim": "models"}
+NOTES = 'echo $IPU_SHARD >> "$GATE.ran"; echo "working on $IPU_SHARD"'
+
+
+def ran(job):
+    return sorted(job.gate.with_suffix(".ran").read_text().split())
+
+
+def test_64_an_evicted_instances_shard_goes_to_another_and_the_job_goes_on(task):
+    command = f"{NOTES}; {GATED}; echo $((IPU_SHARD + 10)) > $IPU_RESULT_FILE"
+    job = task(command, shards=5, instances=2, storage=STORAGE, restart_policy="Never", infra_restarts=0)
+    job.hears("working on", 2).fault("evict").hears("EvictionByEvictionAPI")
+    assert (job.release().results, len(ran(job)), job.ledger.submissions) == ([10, 11, 12, 13, 14], 6, 1)
+    assert (job.ledger.totals.facts["metrics"], job.left_nothing) == ({"step": 5}, True)
+
+
+def test_a_retry_runs_only_the_shard_that_failed_and_a_clear_all(task):
+    job = task(f'{NOTES}; [ $IPU_SHARD != b ] || [ -e "$GATE" ]', shards=["a", "b"], shard_retries=0, storage=STORAGE)
+    assert (job.failure.last_lines, job.ledger.submissions) == (["working on b"], 1)
+    assert (job.release().retry().results, ran(job)) == ([None, None], ["a", "b", "b"])
+    assert (job.retry(clear=True).results, ran(job)) == ([None, None], ["a", "a", "b", "b", "b"])
+
+
+def test_the_task_ends_though_an_instance_never_got_its_ipus(task, ipu_sandbox, namespace):
+    apply(ipu_sandbox, namespace, manifest("sleep 600", "hog", ipusPerJobInstance="16"))
+    wait_for(lambda: ipu_sandbox.journal("partition_made", namespace))
+    job = task("echo $IPU_SHARD_INDEX > $IPU_RESULT_FILE", shards=3, ipus=32, instances=2, storage=STORAGE)
+    assert (job.results, len(ipu_sandbox.journal("partition_made", namespace))) == ([0, 1, 2], 2)
