@@ -66,7 +66,10 @@ async def examine(
         with contextlib.suppress(ApiError):  # The checks below say why.
             checks += [await _permission(cluster, namespace, GIT_SECRET_NEED, worker, name) for name in git_secrets]
     if not accounts:
-        return checks + [await _permission(cluster, namespace, need) for need in (*NEEDS, ACCELERATOR_NEED)]
+        return checks + [
+            await _permission(cluster, namespace, need)
+            for need in needs_of(Component.WORKER, (*NEEDS, ACCELERATOR_NEED))
+        ]
     for component, its_accounts in accounts.items():
         for account in its_accounts:
             checks += await _account(cluster, namespace, component, account)

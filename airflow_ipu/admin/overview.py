@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
 from airflow_ipu.lifecycle.history import history_from
 from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
+from airflow_ipu.lifecycle.queue import Place
 from airflow_ipu.lifecycle.rules import diagnose
 from airflow_ipu.spec.naming import RESTARTS_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, Owner
 
@@ -17,7 +19,7 @@ from airflow_ipu.spec.naming import RESTARTS_ANNOTATION, RETAINED_ANNOTATION, SE
 class Row:
     name: str
     kind: str
-    # waiting, starting, running, restarting, serving, completed, failed or deleting.
+    # queued, waiting, starting, running, restarting, serving, completed, failed or deleting.
     state: str
     reason: str
     devices: int
@@ -34,6 +36,8 @@ class Row:
     task_id: str | None = None
     map_index: int = -1
     accelerator: str = "ipu"
+    priority: int | None = None
+    place: int | None = None
     # As its task last saved them.
     step: float | None = None
     total: float | None = None
@@ -67,6 +71,22 @@ def describe(
         kept=job.metadata.get(RETAINED_ANNOTATION) == "kept",
         accelerator=job.accelerator,
     )
+    return _tied_to_its_task(row, job, owner, look_up, now)
+
+
+def describe_ticket(place: Place, owner: Owner | None, look_up: Callable[[Owner], TaskFacts | None], now: float) -> Row:
+    terms, job = place.ticket.terms, place.ticket.as_job
+    nothing: dict[str, Any] = {"ready": 0, "ipus_held": 0, "restarts": 0, "service": None, "kept": False}
+    row = Row(
+        terms.job, job.kind.name, "queued", place.reason, terms.ipus, terms.instances, created_at=terms.since, **nothing
+    )
+    row.priority, row.place = terms.priority, place.position
+    return _tied_to_its_task(row, job, owner, look_up, now)
+
+
+def _tied_to_its_task(
+    row: Row, job: JobStatus, owner: Owner | None, look_up: Callable[[Owner], TaskFacts | None], now: float
+) -> Row:
     if owner:
         row.dag_id, row.run_id, row.task_id, row.map_index = owner.dag_id, owner.run_id, owner.task_id, owner.map_index
         orphan, why = is_orphan(job, look_up(owner), now)

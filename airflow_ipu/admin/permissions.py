@@ -48,6 +48,7 @@ class Need:
 
 
 WATCH = ("list", "watch")
+TICKET_VERBS = ("get", *WATCH, "patch", "delete")
 NEEDS = (
     Need(
         "graphcore.ai",
@@ -64,6 +65,8 @@ NEEDS = (
     Need("graphcore.ai", "ipujobs/scale", ("patch",), "scaling"),
     Need("", "services", ("create", "get", "patch", "delete"), "serving", triggerer_verbs=("get", "delete")),
     Need("", "configmaps", ("create",), "code="),
+    Need("", "configmaps", TICKET_VERBS, "ipu_priority", triggerer_verbs=TICKET_VERBS, api_server_verbs=WATCH),
+    Need("graphcore.ai", "ipujobs", (), "ipu_priority", triggerer_verbs=("create",)),
 )
 ACCELERATOR_NEED = Need(
     "",

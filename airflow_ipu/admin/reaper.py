@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from collections.abc import Callable
@@ -10,12 +11,14 @@ from typing import NamedTuple
 
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobPhase, JobStatus
+from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_orphan, owner_in
 from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.tickets import SELECTOR, read_ticket
 from airflow_ipu.lifecycle.usage import JobUsage
-from airflow_ipu.runtime import accounting, removal
-from airflow_ipu.runtime.cluster import Cluster
+from airflow_ipu.runtime import accounting, removal, tickets
+from airflow_ipu.runtime.cluster import Cluster, collection
 from airflow_ipu.runtime.store import OUTCOME_PREFIX, STATE_PREFIX
 from airflow_ipu.spec.naming import INSTALLATION_LABEL, RETAINED_ANNOTATION, Owner, TaskRef, installation_label
 
@@ -46,7 +49,8 @@ class Finding:
 
 async def reap(cluster: Cluster, place: JobRef, installation: str, look_up: LookUp, dry_run: bool) -> list[Finding]:
     """`place` gives the connection and the namespace."""
-    findings = []
+    # First, or a ticket might start a job after the jobs had been looked at.
+    findings = await _reap_tickets(cluster, place, installation, look_up, dry_run)
     for kind in KINDS:
         like = place.model_copy(update={"kind": kind})
         for status in await cluster.labelled(like, f"{INSTALLATION_LABEL}={installation_label(installation)}"):
@@ -55,6 +59,30 @@ async def reap(cluster: Cluster, place: JobRef, installation: str, look_up: Look
             findings.append(finding := Finding(job, orphan, why))
             if orphan and not dry_run:
                 await removal.delete(cluster, job, account=accounting.collecting(finding.usage))
+    return findings
+
+
+async def _reap_tickets(
+    cluster: Cluster, place: JobRef, installation: str, look_up: LookUp, dry_run: bool
+) -> list[Finding]:
+    try:
+        listed = [
+            raw async for raw in cluster.client.items(collection(place.namespace, "ConfigMap"), labelSelector=SELECTOR)
+        ]
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return []  # A Role that cannot list tickets cannot have made any.
+    findings = []
+    for ticket in filter(None, map(read_ticket, listed)):
+        owner, orphan = owner_in(ticket.as_job, installation), False
+        # If Airflow cannot be asked, it stays.
+        with contextlib.suppress(Exception):
+            orphan, why = is_orphan(ticket.as_job, look_up(owner), time.time()) if owner else (False, "")
+        if orphan:
+            findings.append(Finding(place.model_copy(update={"kind": "ConfigMap", "name": ticket.name}), True, why))
+        if orphan and not dry_run:
+            await tickets.delete_if_unchanged(cluster, place.namespace, ticket)
     return findings
 
 

@@ -80,6 +80,8 @@ async def _probe_image(cluster: Cluster) -> str:
 
 def _details(row: Row) -> str:
     notes = [row.orphan or row.reason or (f"{row.ready} of {row.instances} ready" if row.service else "")]
+    if row.place:
+        notes.insert(0, f"place {row.place}, priority {row.priority}")
     if row.step is not None:
         notes.append(f"step {row.step:,.15g}" + (f" of {row.total:,.15g}" if row.total else ""))
     if row.silent_since:

@@ -73,7 +73,7 @@ def _now(arguments: Namespace) -> None:
     for row in survey.jobs:
         held[row.dag_id or "-"] += row.ipus_held
         wanted[row.dag_id or "-"] += (
-            row.devices * row.instances * (row.state == "waiting" and KINDS[row.kind].uses_partitions)
+            row.devices * row.instances * (row.state in ("waiting", "queued") and KINDS[row.kind].uses_partitions)
         )
     dags = [{"dag_id": dag, "held": ipus, "waiting": wanted[dag]} for dag, ipus in held.most_common()]
     if arguments.json:
@@ -87,6 +87,8 @@ def _now(arguments: Namespace) -> None:
         f"{survey.used} IPUs used, {survey.free} free"
         if known
         else "Free IPUs are unknown: the V-IPU proxy is out of reach"
+        if survey.has_ipus
+        else "This cluster has no IPUs"
     )
     if dags:
         arguments.say(table([("DAG", "IPUS HELD", "IPUS WAITED FOR"), *(list(dag.values()) for dag in dags)]))

@@ -25,6 +25,7 @@ PLACES = {
     "load_remote_log_handler": "airflow.sdk.log:load_remote_log_handler",
     # While a DAG is parsed.
     "partial": "airflow.sdk.bases.operator:partial",
+    "expand_partial": "airflow.sdk.definitions.mappedoperator:OperatorPartial._expand",
     "get_merged_defaults": "airflow.sdk.bases.operator:get_merged_defaults",
     "DagContext": "airflow.sdk.definitions._internal.contextmanager:DagContext",
     "TaskGroupContext": "airflow.sdk.definitions._internal.contextmanager:TaskGroupContext",
@@ -62,6 +63,22 @@ def supervisor() -> Any | None:
 def is_unmapped(operator: Any) -> bool:
     """Whether the operator is one instance of a mapped task, which is built only on the worker."""
     return getattr(operator, "_BaseOperator__from_mapped", False)
+
+
+def checking_expand(unexpanded: Any, before_expand: Callable[[Any], None]) -> Any:
+    """What `partial` returned, such that `before_expand` first gets what it is mapped over."""
+    expand = __getattr__("expand_partial")
+
+    class Checked(type(unexpanded)):  # type: ignore[misc]
+        __slots__ = ()
+
+        def _expand(self, expand_input: Any, **options: Any) -> Any:
+            unexpanded._expand_called = True  # Or Airflow would also warn that it was never mapped.
+            before_expand(expand_input.value)
+            return expand(self, expand_input, **options)
+
+    unexpanded.__class__ = Checked
+    return unexpanded
 
 
 def task_decorator_class(before_expand: Callable[[Any, Any], Any]) -> Any:

@@ -156,6 +156,8 @@ class JobKind(Protocol):
     # Whether its devices are IPUs that the V-IPU proxy counts.
     uses_partitions: bool
     scalable: bool
+    # Whether any Role that the provider has printed may list it.
+    is_in_every_role: bool
     # Whether Kubernetes itself may delete the job, as it does a pod. If not, a deleted job was meant to go.
     evictable: bool
 

@@ -25,6 +25,7 @@ class IPUJob:
     name, api_version = "IPUJob", API_VERSION
     waits_for, admitted_text = "a partition", "Partition ready"
     uses_partitions, scalable, evictable = True, True, False
+    is_in_every_role = True
 
     def build(self, workload: Workload, owner: Owner, choice: Fallback, policy: RestartPolicy) -> Json:
         body = build.ipu_job(workload, owner)

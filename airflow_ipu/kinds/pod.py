@@ -14,6 +14,7 @@ class Pod:
     name, api_version = "Pod", "v1"
     waits_for, admitted_text = "a node", "Node found"
     uses_partitions, scalable, evictable = False, False, True
+    is_in_every_role = True
 
     def build(self, workload: Workload, owner: Owner, choice: Fallback, policy: RestartPolicy) -> Json:
         return build.accelerator_pod(workload, choice, owner)

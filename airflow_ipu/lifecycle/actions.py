@@ -51,6 +51,8 @@ class Create:
 class Created:
     uid: str
     usage: JobUsage | None = None
+    # False if it was found there, made by an earlier request.
+    is_new: bool = False
 
 
 @dataclass
@@ -60,6 +62,31 @@ class QuotaFull:
 
 class NameTaken:
     """By a job that is not this task's to take over."""
+
+
+@dataclass
+class Enqueue:
+    """Leave the job in the task's ticket, for whoever waits to create when its turn comes."""
+
+    job: JobRef
+    choice: Choice
+
+
+class Queued:
+    pass
+
+
+@dataclass
+class Withdraw:
+    """Delete the task's ticket, which was last made for this job."""
+
+    job: JobRef
+
+
+@dataclass
+class Withdrawn:
+    # Of the job, if it had been started.
+    uid: str | None
 
 
 @dataclass
@@ -116,5 +143,18 @@ class WaitEnded:
 
 
 # An Outcome asks for the task to end with it. Any action can end in a Failure.
-Action = Prepare | Pack | Create | Find | Retain | Publish | Delete | Wait | Outcome
-Event = Prepared | Packed | Created | QuotaFull | NameTaken | Found | Released | Deleted | WaitEnded | Failure
+Action = Prepare | Pack | Create | Enqueue | Withdraw | Find | Retain | Publish | Delete | Wait | Outcome
+Event = (
+    Prepared
+    | Packed
+    | Created
+    | Queued
+    | Withdrawn
+    | QuotaFull
+    | NameTaken
+    | Found
+    | Released
+    | Deleted
+    | WaitEnded
+    | Failure
+)

@@ -14,7 +14,7 @@ from airflow_ipu.lifecycle.metrics import highest
 from airflow_ipu.lifecycle.records import Failure, JobRef
 from airflow_ipu.lifecycle.usage import JobUsage, Part, Size, Split, Times, on_devices, summed
 from airflow_ipu.lifecycle.waits import OwnerWait, RunWait
-from airflow_ipu.spec.naming import owner_of
+from airflow_ipu.spec.naming import PRIORITY_ANNOTATION, owner_of
 
 # Instances whose first pods come this close together got their devices together.
 TOGETHER_SECONDS = 5
@@ -35,6 +35,7 @@ def usage_of(ref: JobRef, job: JobStatus, history: History, now: float) -> JobUs
         accelerator=job.accelerator,
         devices=job.devices * job.instances,
         submitted_at=job.created_at,
+        had_room=PRIORITY_ANNOTATION in job.metadata,
         sizes=sizes if instances else [Size(job.created_at, 0)],
         seen_at=now,
     )

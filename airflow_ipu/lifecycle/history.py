@@ -12,7 +12,7 @@ from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES, ContainerStatus, JobStatus
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle.activity import Activity
 from airflow_ipu.lifecycle.metrics import STEP, TOTAL, Metrics
-from airflow_ipu.lifecycle.records import Failure, Moment
+from airflow_ipu.lifecycle.records import Failure, JobRef, Moment
 from airflow_ipu.lifecycle.stored import Record, Stored, stored_as
 from airflow_ipu.lifecycle.transcript import Transcript
 from airflow_ipu.lifecycle.usage import JobUsage
@@ -113,6 +113,8 @@ class Glance(Stored):
 
 class History(Stored):
     uid: str | None = None
+    # Set for a job that waited its turn, whose task knows it only by name.
+    job_name: str | None = None
     pods: dict[str, PodRun] = {}
     completed_at: float | None = None
     admitted_at: float | None = stored_as("partition_at", "admitted_at", None)
@@ -132,6 +134,9 @@ class History(Stored):
     usage: JobUsage | None = None
     # It covers all the jobs of one try. It is kept here so that it is saved in one write with the logs' cursors.
     transcript: Transcript | None = None
+
+    def is_of(self, job: JobRef) -> bool:
+        return self.uid == job.uid if job.uid else self.job_name == job.name
 
     @property
     def glance(self) -> Glance:

@@ -57,6 +57,8 @@ class Ledger(Stored):
     submissions: int = 0
     job: JobRef | None = None
     submitted: Submitted | None = None
+    # The job for which the task's ticket was last made, until that ticket is withdrawn.
+    ticket: JobRef | None = None
     # By the first choice that runs it. A retry keeps these, and a clear does not.
     snapshots: dict[int, Snapshot] = {}
     # Jobs that must be gone before another starts, or the task ends.
@@ -103,6 +105,7 @@ def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: f
     fresh.retiring = [*saved.retiring, *([saved.job] if saved.job and not saved.url else [])]
     # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
     fresh.submissions, fresh.usage = saved.submissions, saved.usage
+    fresh.ticket = saved.ticket and saved.ticket.beside(saved.ticket.name, None)
     if is_retry:
         fresh.story, fresh.ipu_seconds, fresh.snapshots = saved.story, saved.ipu_seconds, saved.snapshots
         fresh.began_at = saved.began_at

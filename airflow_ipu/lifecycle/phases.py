@@ -22,6 +22,11 @@ SEQUELS = {
     "queue": "Queueing again",
     "fallback": "Falling back",
 }
+OWNERS_WAITS: dict[Purpose, type[waits.OwnerWait]] = {
+    Purpose.FINISH: waits.OwnJobFinished,
+    Purpose.SERVE: waits.ServiceReady,
+    Purpose.DETACH: waits.TurnTaken,
+}
 
 
 @dataclass
@@ -77,6 +82,15 @@ def _react(step: Step, event: Event | None) -> Action | None:
             # Again: the DAG may have changed during a back-off.
             ledger.submitted = step.plan.summary(step.choice, ledger)
             step.tell("submitted", f"Submitted {step.job}, for {step.choice}")
+        case "submitting", actions.Queued():
+            ledger.phase, ledger.submitted = "running", step.plan.summary(step.choice, ledger)
+            step.tell("waiting", f"Queued {step.job}, for {step.choice}, with priority {step.choice.priority}")
+        case _, actions.Withdrawn(uid) if ticket := ledger.ticket:
+            started = ticket.beside(ticket.name, uid)
+            ledger.ticket, ledger.retiring = (
+                None,
+                [started if job == ticket and uid else job for job in ledger.retiring],
+            )
         case "submitting", actions.QuotaFull(message):
             ledger.not_before = step.now + back_off(timeouts.back_off or 1, min(ledger.times_turned_away, 4))
             ledger.times_turned_away += 1
@@ -92,6 +106,7 @@ def _react(step: Step, event: Event | None) -> Action | None:
             return outcome
         case "running", actions.WaitEnded(outcome) if outcome.goal == step.plan.goal:
             ledger.job, ledger.history = step.job.beside(step.job.name, step.job.uid or outcome.uid), None
+            ledger.ticket = ledger.ticket and ledger.job
             _end_job(step, outcome)
         case "releasing", actions.Found() as found:
             return _release(step, found)
@@ -127,11 +142,13 @@ def _next_action(step: Step) -> Action:
             return _submit(step)
         case "attaching" | "releasing":
             return actions.Find(step.job)
-        case "running" if step.plan.purpose is Purpose.DETACH:
+        case "running" if step.plan.purpose is Purpose.DETACH and step.job.uid:
             ledger.phase, ledger.outcome = "releasing", Outcome(goal=step.plan.goal, uid=step.job.uid)
             return _next_action(step)
         case "running":
             return _wait_for_job(step)
+        case "deleting" | "done" if ledger.ticket:
+            return actions.Withdraw(ledger.ticket)
         case "deleting" if ledger.retiring:
             return actions.Delete(ledger.retiring)
     assert ledger.outcome
@@ -146,6 +163,8 @@ def _submit(step: Step) -> Action:
         failure = Failure(code="deadline", message="The task's execution_timeout passed before its job could start.")
     elif step.plan.problem:
         failure = Failure(code="bad_spec", message=step.plan.problem, action="fail")
+    elif ledger.ticket and not _keeps_its_place(step, ledger.ticket):
+        return actions.Withdraw(ledger.ticket)
     elif ledger.retiring:
         return actions.Delete(ledger.retiring)
     elif step.choice.code and not step.choice.snapshot_in(ledger):
@@ -155,14 +174,24 @@ def _submit(step: Step) -> Action:
         failure = Failure(code="partition_timeout", message=message)
     elif step.now < ledger.not_before:
         return waits.Pause(until=min(ledger.not_before, give_up_at), deadline=ledger.deadline)
+    elif step.choice.priority is not None:
+        ledger.ticket = step.job
+        return actions.Enqueue(step.job, step.choice)
     else:
         return actions.Create(step.job, step.choice)
     return _react(step, failure) or _next_action(step)
 
 
+def _keeps_its_place(step: Step, held: JobRef) -> bool:
+    """A ticket whose job has been started can start no other, so it may stay until it is given the next one."""
+    is_same_queue = (held.conn_id, held.namespace) == (step.job.conn_id, step.job.namespace)
+    return step.choice.priority is not None and is_same_queue and (held.uid is not None or held.name == step.job.name)
+
+
 def _take_over(step: Step, found: actions.Found) -> None:
     """A retry finds what has become of the job that an earlier try was waiting for."""
     ledger, status, saved = step.ledger, found.status, found.handed_over
+    ledger.job, ledger.ticket = found.job, ledger.ticket and found.job
     if status and (not status.deleting_since or (status.completed and not saved)):
         ledger.phase = "running"
         step.tell("submitted", f"Taking over {step.job}")
@@ -196,10 +225,11 @@ def _wait_for_job(step: Step) -> waits.RunWait:
     if plan.purpose is Purpose.SENSE:
         return waits.JobFinished(**common, timeouts=options.timeouts)  # type: ignore[arg-type]
     attempts = ledger.policy_restarts + ledger.infra_restarts
-    return (waits.ServiceReady if plan.purpose is Purpose.SERVE else waits.OwnJobFinished)(
+    return OWNERS_WAITS[plan.purpose](
         **common,  # type: ignore[arg-type]
         timeouts=options.timeouts.model_copy(update={"partition": step.queue_limit}),
         keep=options.keep,
+        ticket=ledger.owner.ticket_name if ledger.ticket else None,
         batch=ledger.submitted.batch if ledger.submitted else None,
         earlier_attempts=attempts,
         allowed_attempts=attempts + 1 + ledger.restarts_left(plan.policy),

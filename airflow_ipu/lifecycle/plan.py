@@ -10,6 +10,7 @@ from airflow_ipu.kinds import IPU_JOB, KINDS, kind_for
 from airflow_ipu.kinds.base import JobKind, Json
 from airflow_ipu.lifecycle.ledger import Ledger, Serving, Submitted
 from airflow_ipu.lifecycle.records import Goal, JobRef
+from airflow_ipu.lifecycle.tickets import Terms
 from airflow_ipu.lifecycle.waits import Batch, Logs
 from airflow_ipu.spec import build, delivery, naming, shards
 from airflow_ipu.spec.code import Code, Snapshot
@@ -54,6 +55,8 @@ class Choice:
     code: Code | None = None
     # The choice whose snapshot this one runs: its own, or the first.
     code_of: int = 0
+    # In the provider's queue. With None, the job is created at once.
+    priority: int | None = None
 
     def snapshot_in(self, ledger: Ledger) -> Snapshot | None:
         return ledger.snapshots.get(self.code_of) if self.code else None
@@ -117,11 +120,25 @@ class Plan:
         }
         if self.options.keep_for is not None:
             metadata["annotations"][naming.KEEP_FOR_ANNOTATION] = str(round(self.options.keep_for))
+        if choice.priority is not None:
+            metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(choice.priority)
         if self.serving:
             metadata["labels"][naming.SERVICE_LABEL] = self.serving.name or name
         if (places := secret_places(body["spec"], redact)) != "[]":
             metadata["annotations"][naming.SECRETS_ANNOTATION] = places
         return body
+
+    def terms(self, choice: Choice, name: str, ledger: Ledger) -> Terms:
+        snapshot = choice.snapshot_in(ledger)
+        return Terms(
+            job=name,
+            priority=choice.priority or 0,
+            since=ledger.began_at or ledger.waiting_since,
+            ipus=choice.devices,
+            instances=choice.instances,
+            is_flexible=self.batch is not None,
+            parts=delivery.part_names(snapshot, name) if snapshot else [],
+        )
 
 
 def _finite(policy: RestartPolicy) -> RestartPolicy:
@@ -148,7 +165,7 @@ def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, na
     metadata = job["metadata"]
     its_namespace = metadata.pop("namespace", None)
     choice = Choice(IPU_JOB, job, conn_id, namespace or its_namespace, instances=job["spec"]["jobInstances"])
-    choice.devices = int(job["spec"]["ipusPerJobInstance"])
+    choice.devices, choice.priority = int(job["spec"]["ipusPerJobInstance"]), options.ipu_priority
     readable = metadata.get("name") or metadata.get("generateName")
     return Plan([choice], options, restart_policy_of(job), readable, result_in_log="launcher" in job["spec"])
 
@@ -182,6 +199,7 @@ def plan_workload(
             claim=variant.storage.claim if variant.storage else None,
             code=variant.code,
             code_of=number if variant.code != workload.code else 0,
+            priority=options.ipu_priority if kind.uses_partitions else None,
         )
 
     variants, choices = [workload], [choice_of(workload, Fallback.model_construct(), 0)]

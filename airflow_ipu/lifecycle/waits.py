@@ -95,6 +95,8 @@ class OwnerWait(RunWait):
     """For the job's own task. The job is deleted if the task is cancelled, and by `keep` when it ends."""
 
     keep: Keep
+    # Names the ticket that holds the job, if the job is to wait its turn. The job has no UID until then.
+    ticket: str | None = None
     # Earlier submissions' attempts, and those that the restart policy allows in all: "attempt 2 of 4".
     earlier_attempts: int = 0
     allowed_attempts: int = 0
@@ -108,11 +110,17 @@ class OwnJobFinished(OwnerWait):
     goal = "finished"
 
 
+class TurnTaken(OwnerWait):
+    """For a task that does not wait for its job, but must wait for its turn."""
+
+    goal = "finished"
+
+
 class ServiceReady(OwnerWait):
     goal = "ready"
 
 
-_TYPES = (Pause, Capacity, PartitionReady, JobGone, JobScaled, JobFinished, OwnJobFinished, ServiceReady)
+_TYPES = (Pause, Capacity, PartitionReady, JobGone, JobScaled, JobFinished, OwnJobFinished, TurnTaken, ServiceReady)
 
 
 def read_wait(text: str) -> Wait:

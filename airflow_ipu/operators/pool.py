@@ -8,6 +8,19 @@ from typing import Any
 from airflow_ipu.integration import internals
 from airflow_ipu.spec.validation import InvalidSpec
 
+NOT_MAPPED = (
+    "ipu_pool: slots are counted when the DAG is parsed, so ipus, instances and ipu_pool cannot be mapped; "
+    "ipu_priority queues tasks of any size"
+)
+
+
+def check_mapped(arguments: Mapping[str, Any], mapped: Any) -> None:
+    """`mapped` is what expand or expand_kwargs got. Another task's output is known only on the worker."""
+    rows = [mapped] if isinstance(mapped, dict) else mapped if isinstance(mapped, list | tuple) else []
+    names = {name for row in rows if isinstance(row, dict) for name in row}
+    if "ipu_pool" in names or (arguments.get("ipu_pool") and names & {"ipus", "instances"}):
+        raise InvalidSpec(NOT_MAPPED)
+
 
 def pool_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Airflow's own `pool` and `pool_slots`, for an operator with these arguments."""
@@ -26,8 +39,6 @@ def claim_pool(operator: Any, arguments: Mapping[str, Any]) -> None:
     wanted = pool_arguments(arguments)
     # A mapped task is built only on the worker, long after the scheduler has counted its slots.
     if wanted and internals.is_unmapped(operator) and (operator.pool, operator.pool_slots) != tuple(wanted.values()):
-        raise InvalidSpec(
-            "ipu_pool: slots are counted when the DAG is parsed, so ipus, instances and ipu_pool cannot be mapped"
-        )
+        raise InvalidSpec(NOT_MAPPED)
     for name, value in wanted.items():
         setattr(operator, name, value)

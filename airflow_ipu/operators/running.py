@@ -41,6 +41,7 @@ class IPURunOperator(IPUBaseOperator):
         "keep_for",
         "progress",
         "labels",
+        "ipu_priority",
     )
     operator_extra_links = (links.JobLink(), links.TensorBoardLink())
 
@@ -57,6 +58,7 @@ class IPURunOperator(IPUBaseOperator):
         get_logs: bool = True,
         progress: Progress | dict[str, Any] | None = None,
         labels: Mapping[str, Any] | None = None,
+        ipu_priority: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,6 +72,7 @@ class IPURunOperator(IPUBaseOperator):
         self.get_logs = get_logs
         self.progress = plain_data(progress)
         self.labels = plain_data(labels)
+        self.ipu_priority = ipu_priority
         self.known_links: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
         self._claim: str | None = None

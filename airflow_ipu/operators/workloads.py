@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_ipu import links
 from airflow_ipu.integration import compat, internals, settings
 from airflow_ipu.operators.base import spec_errors
-from airflow_ipu.operators.pool import claim_pool, pool_arguments
+from airflow_ipu.operators.pool import check_mapped, claim_pool, pool_arguments
 from airflow_ipu.operators.running import IPURunOperator
 from airflow_ipu.operators.screening import revealed
 from airflow_ipu.operators.templating import is_known
@@ -108,7 +108,13 @@ class IPUWorkloadOperator(IPURunOperator):
         with spec_errors(kwargs.get("task_id", "")):
             arguments = cls._own_arguments(kwargs)
             check_partial(arguments, serving="port" in cls.template_fields)
-            return compat.partial(cls, kwargs | pool_arguments(arguments))
+            unexpanded = compat.partial(cls, kwargs | pool_arguments(arguments))
+
+        def before_expand(mapped: Any) -> None:
+            with spec_errors(kwargs.get("task_id", "")):
+                check_mapped(arguments, mapped)
+
+        return internals.checking_expand(unexpanded, before_expand)
 
     def _arguments(self) -> dict[str, Any]:
         arguments = {name: revealed(getattr(self, name)) for name in Workload.model_fields if hasattr(self, name)}

@@ -107,9 +107,19 @@ class Cluster:
         try:
             return [status async for raw in found if (status := KINDS[like.kind].status(raw))]
         except ApiError as error:
-            if error.status != 404:
+            if not _is_out_of_use(error, like.kind):
                 raise
-            return []  # The cluster does not have this kind.
+            return []
+
+    async def can_list(self, namespace: str, kind: str) -> bool:
+        """False if the cluster lacks this kind, or if the Role need not cover it and does not."""
+        try:
+            await self.client.request("GET", collection(namespace, kind), {"limit": 1}, patience=0)
+        except ApiError as error:
+            if not _is_out_of_use(error, kind):
+                raise
+            return False
+        return True
 
     async def history_of(self, job: JobRef, status: JobStatus, patience: float | None = None) -> History:
         """What one look at the job's labelled pods shows."""
@@ -165,6 +175,11 @@ class Clusters(contextlib.AsyncExitStack):
     def is_defined(self, conn_id: str) -> bool:
         """Whether the connection has been looked up, and was found."""
         return conn_id in self._configs and self._configs[conn_id].is_defined
+
+
+def _is_out_of_use(error: ApiError, kind: str) -> bool:
+    is_in_every_role = kind in KINDS and KINDS[kind].is_in_every_role
+    return error.status == 404 or (error.status == 403 and not error.transient and not is_in_every_role)
 
 
 def explain(error: KubeError) -> str:

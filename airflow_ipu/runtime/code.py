@@ -8,6 +8,7 @@ import secrets
 import tempfile
 from pathlib import Path, PurePosixPath
 
+from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime import git
@@ -68,10 +69,10 @@ async def check_may_send(cluster: Cluster, namespace: str) -> None:
         raise KubeError(f"code= needs to create ConfigMaps. {explain(error)}") from None
 
 
-async def send(cluster: Cluster, job: JobRef, snapshot: Snapshot, archive: bytes) -> None:
-    """After the job is made, so that nothing is ever without its owner. The job's pods wait for their volumes."""
+async def send(cluster: Cluster, job: JobRef, snapshot: Snapshot, archive: bytes, owner: Json | None = None) -> None:
+    """After the job or its ticket is made, so that nothing is without an owner. The pods wait for their volumes."""
     for part in delivery.config_maps(snapshot, archive, job.name):
-        part["metadata"] |= {"labels": {JOB_LABEL: job.name}, "ownerReferences": [owner_reference(job)]}
+        part["metadata"] |= {"labels": {JOB_LABEL: job.name}, "ownerReferences": [owner or owner_reference(job)]}
         try:
             await cluster.client.create(collection(job.namespace, "ConfigMap"), part)
         except ApiError as error:

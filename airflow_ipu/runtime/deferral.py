@@ -13,7 +13,7 @@ from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_kept
 from airflow_ipu.lifecycle.records import Outcome
 from airflow_ipu.lifecycle.transcript import Recorder, Transcript
 from airflow_ipu.lifecycle.usage import merged
-from airflow_ipu.runtime import accounting, removal
+from airflow_ipu.runtime import accounting, removal, tickets
 from airflow_ipu.runtime.cluster import Clusters, path_of
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.saver import HistorySaver
@@ -54,14 +54,14 @@ class Deferral:
 
     async def _load(self, wait: waits.RunWait) -> tuple[History, Recorder]:
         try:
-            history = await self.store.load_history(wait.job.uid)
+            history = await self.store.load_history(wait.job)
         except Exception as error:
             self.log.say(f"Could not load the place in the job's log, so it starts again: {type(error).__name__}")
             history = History()
         # A trigger of an earlier try may have saved its own after this try had begun.
         saved, history.transcript = history.transcript, None
         transcript = saved if saved and saved.try_id == self.try_id else Transcript(try_id=self.try_id)
-        transcript.has_failed_over |= history.uid is not None
+        transcript.has_failed_over |= bool(history.uid or history.job_name)
         if self.on_resuming:
             await self.on_resuming(transcript.saved_at)
         return history, Recorder(transcript)
@@ -69,9 +69,14 @@ class Deferral:
     async def _hand_over_and_delete(self, clusters: Clusters, wait: waits.OwnerWait, outcome: Outcome) -> None:
         """Frees the devices now and not when a worker is next free, having first saved the outcome for any retry."""
         try:
-            await self.store.hand_over(outcome)
             cluster = await clusters.get(wait.job.conn_id)
-            await cluster.client.delete(path_of(wait.job), wait.job.uid or "", DELETE_SECONDS)
+            if wait.job.uid:
+                await self.store.hand_over(outcome)
+            if wait.ticket and not _may_be_restarted(outcome):
+                await tickets.mark_done(cluster, wait.job, wait.ticket, DELETE_SECONDS)
+            if not wait.job.uid:
+                return
+            await cluster.client.delete(path_of(wait.job), wait.job.uid, DELETE_SECONDS)
             outcome.usage = outcome.usage and outcome.usage.released(time.time())
             self.log.say(f"Deleted {wait.job}")
         except Exception as error:
@@ -86,6 +91,8 @@ class Deferral:
             facts = await self.store.task_facts()
             # Airflow never resets a deferred task, so only a clear can have taken its state away.
             facts = facts if facts.state else TaskFacts("restarting")
+            if self.wait.ticket:
+                await tickets.withdraw_if_orphan(await clusters.get(job.conn_id), job, self.wait.ticket, facts)
             # The next try will erase the XComs, which alone know when the job began.
             looks = [self._history.usage] if self._history and self._history.usage else []
             account = accounting.collecting(looks)
@@ -104,6 +111,11 @@ def _recording(recorder: Recorder, write: Callable[[str], None]) -> Callable[[st
         write(line)
 
     return record_and_write
+
+
+def _may_be_restarted(outcome: Outcome) -> bool:
+    failure = outcome.failure
+    return failure is not None and not failure.is_final and failure.code in ("job_failed", "hung", "turned_away")
 
 
 def _leads_to_deletion(wait: waits.OwnerWait, outcome: Outcome) -> bool:

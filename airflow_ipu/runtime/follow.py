@@ -1,4 +1,4 @@
-"""Sees a wait through. It only reads, so it can be started again, anywhere, at any moment."""
+"""Sees a wait through. It can be started again, anywhere, at any moment."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from airflow_ipu.runtime.monitor import Monitor
 from airflow_ipu.runtime.observer import Observer
 from airflow_ipu.runtime.podlog import PodLog
 from airflow_ipu.runtime.story import TaskLog, tell_news
+from airflow_ipu.runtime.turn import await_turn
 
 # Past the deadline, the cluster still gets this long to show that the job met it.
 LAST_LOOK_SECONDS = 20
@@ -52,8 +53,16 @@ async def follow(clusters: Clusters, wait: waits.Wait, log: TaskLog, history: Hi
 
 
 async def follow_job(cluster: Cluster, wait: waits.JobWait, log: TaskLog, history: History | None = None) -> Outcome:
+    """For a job that waits its turn, `wait.job` is given its UID once it has been made."""
+    history = history or History()
+    if isinstance(wait, waits.OwnerWait) and wait.ticket and wait.job.uid is None:
+        if isinstance(started := await await_turn(cluster, wait, wait.ticket, log, history), Failure):
+            return Outcome(goal=wait.goal, failure=started, story=history.story)
+        wait.job = wait.job.beside(wait.job.name, started)
+    if isinstance(wait, waits.TurnTaken):
+        return Outcome(goal=wait.goal, uid=wait.job.uid, story=history.story)
     async with contextlib.AsyncExitStack() as stack:
-        return await _Follower(cluster, wait, log, history or History(), stack).run()
+        return await _Follower(cluster, wait, log, history, stack).run()
 
 
 async def follow_unless_deferred(

@@ -12,7 +12,7 @@ from airflow_ipu.lifecycle.history import Glance, History
 from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.output import INCOMPLETE
 from airflow_ipu.lifecycle.ownership import TaskFacts
-from airflow_ipu.lifecycle.records import LARGE_RESULT, Failure, Outcome
+from airflow_ipu.lifecycle.records import LARGE_RESULT, Failure, JobRef, Outcome
 from airflow_ipu.lifecycle.stored import Stored
 from airflow_ipu.lifecycle.transcript import Line, Recorder, Transcript, lines_in
 from airflow_ipu.lifecycle.usage import JobUsage
@@ -151,9 +151,9 @@ class Store:
         if text := await self.airflow.get("state", MANIFESTS_KEY):
             await self.airflow.set("xcom", MANIFESTS_XCOM, text)
 
-    async def load_history(self, uid: str | None) -> History:
+    async def load_history(self, job: JobRef) -> History:
         history = await self._saved_history()
-        if uid is None or history.uid != uid:
+        if not history.is_of(job):
             return History(transcript=history.transcript)
         for pod in history.pods.values():
             if pod.logged_result == RESULT_APART:

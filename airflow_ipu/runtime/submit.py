@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 
-from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kinds import KINDS
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.lifecycle import actions
@@ -42,24 +42,39 @@ async def prepare(cluster: Cluster, choice: Choice, plan: Plan, ledger: Ledger) 
     return actions.Prepared(job, leftovers)
 
 
-async def create(
-    cluster: Cluster, job: JobRef, choice: Choice, body: Json, owner: Owner, redact: Redact
-) -> actions.Event:
-    if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
-        return failure
+async def has_room(cluster: Cluster, choice: Choice) -> bool:
     capacity = await cluster.capacity_for(choice.kind)
-    had_room = capacity is not None and capacity.free >= choice.devices * choice.instances
+    return capacity is not None and capacity.free >= choice.devices * choice.instances
+
+
+async def create(
+    cluster: Cluster, job: JobRef, body: Json, owner: Owner, redact: Redact = str
+) -> actions.Created | actions.NameTaken | actions.QuotaFull:
     try:
-        created = choice.kind.status(await cluster.client.create(collection(job.namespace, job.kind), body))
+        created = KINDS[job.kind].status(await cluster.client.create(collection(job.namespace, job.kind), body))
         assert created
-        return _created(job, created, time.time(), had_room)
+        usage = usage_of(job, created, History(), now := time.time())
+        return actions.Created(created.uid, usage.model_copy(update={"submitted_at": now}), is_new=True)
     except ApiError as error:
         refusal = error
     # An earlier request may have been stored, and its reply lost. A quota is checked before the name is.
     status = await cluster.find(job)
     its_owner = owner_in(status, owner.installation)
     if status and its_owner and owner.continues(its_owner) and not status.deleting_since:
-        return _created(job, status, status.created_at, had_room)
+        return actions.Created(status.uid, usage_of(job, status, History(), status.created_at))
+    return _refused(refusal, body, redact)
+
+
+async def check(cluster: Cluster, job: JobRef, body: Json, redact: Redact) -> None:
+    """A job that the cluster will refuse should not first wait its turn."""
+    try:
+        await cluster.client.create(collection(job.namespace, job.kind), body, dry_run=True)
+    except ApiError as error:
+        _refused(error, body, redact)
+
+
+def _refused(refusal: ApiError, body: Json, redact: Redact) -> actions.NameTaken | actions.QuotaFull:
+    """Raises for a refusal that waiting cannot cure."""
     message = redact(masked(explain(refusal), secrets_of(body)))
     if refusal.reason == "AlreadyExists":
         return actions.NameTaken()
@@ -74,8 +89,3 @@ async def create(
     if refusal.denied_by_webhook or refusal.status in (400, 422):
         raise InvalidSpec(f"The cluster refused the job. {message}")
     raise KubeError(message)
-
-
-def _created(job: JobRef, status: JobStatus, at: float, had_room: bool) -> actions.Created:
-    usage = usage_of(job, status, History(), at)
-    return actions.Created(status.uid, usage.model_copy(update={"submitted_at": at, "had_room": had_room}))

@@ -30,6 +30,10 @@ class Capacity:
     def total(self) -> int:
         return self.used + self.free
 
+    def used_in(self, namespace: str) -> int | None:
+        """None if the proxy gives only the total."""
+        return self.used_by_namespace.get(namespace, 0) if self.used_by_namespace or not self.used else None
+
 
 class VipuProxy:
     def __init__(self, client: Client, url: str | None, service: str) -> None:

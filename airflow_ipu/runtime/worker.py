@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle import actions, waits
 from airflow_ipu.lifecycle.actions import Event
@@ -19,8 +20,8 @@ from airflow_ipu.lifecycle.phases import Step, advance
 from airflow_ipu.lifecycle.plan import Choice, Plan, Purpose
 from airflow_ipu.lifecycle.records import NO_CONNECTION, Failure, JobRef, Outcome
 from airflow_ipu.lifecycle.usage import JobUsage, merged
-from airflow_ipu.runtime import accounting, code, existing, removal, services, submit
-from airflow_ipu.runtime.cluster import Clusters
+from airflow_ipu.runtime import accounting, code, existing, queue, removal, services, submit, tickets
+from airflow_ipu.runtime.cluster import Cluster, Clusters
 from airflow_ipu.runtime.follow import follow, follow_unless_deferred
 from airflow_ipu.runtime.git import FetchFailed
 from airflow_ipu.runtime.saver import HistorySaver
@@ -82,6 +83,9 @@ class Worker:
             async with asyncio.timeout(None if will_retry else ASK_SECONDS):
                 said = await self.store.task_facts()
                 facts = facts if await self._is_current(said) else said
+        if held := ledger.ticket:
+            cluster = await self.clusters.get(held.conn_id)
+            await tickets.withdraw_if_orphan(cluster, held, owner.ticket_name, facts, DELETE_SECONDS, owner.try_number)
         looks: list[JobUsage] = []
         account = accounting.collecting(looks)
         for old in ledger.retiring:
@@ -128,6 +132,10 @@ class Worker:
                 return await self._pack(job, choice)
             case actions.Create(job, choice):
                 return await self._create(job, choice)
+            case actions.Enqueue(job, choice):
+                return await self._enqueue(job, choice)
+            case actions.Withdraw(job):
+                return await tickets.withdraw(await self.clusters.get(job.conn_id), job, self.ledger.owner)
             case actions.Find(job):
                 return await self._find(job)
             case actions.Retain(job, why, until):
@@ -156,6 +164,34 @@ class Worker:
 
     async def _create(self, job: JobRef, choice: Choice) -> Event:
         cluster, snapshot = await self.clusters.get(job.conn_id), choice.snapshot_in(self.ledger)
+        body, archive = await self._submission(cluster, job, choice)
+        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+            return failure
+        had_room = await submit.has_room(cluster, choice)
+        event = await submit.create(cluster, job, body, self.ledger.owner, self.redact)
+        if isinstance(event, actions.Created):
+            event.usage = event.usage and event.usage.model_copy(update={"had_room": had_room})
+            if snapshot:
+                await code.send(cluster, job.beside(job.name, event.uid), snapshot, archive)
+        return event
+
+    async def _enqueue(self, job: JobRef, choice: Choice) -> Event:
+        cluster, snapshot = await self.clusters.get(job.conn_id), choice.snapshot_in(self.ledger)
+        body, archive = await self._submission(cluster, job, choice)
+        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+            return failure
+        await queue.check_proxy(cluster)
+        await submit.check(cluster, job, body, self.redact)
+        ticket = await tickets.put(
+            cluster, job, self.plan.terms(choice, job.name, self.ledger), body, self.ledger.owner
+        )
+        if snapshot:
+            await code.send(cluster, job, snapshot, archive, ticket)
+        return actions.Queued()
+
+    async def _submission(self, cluster: Cluster, job: JobRef, choice: Choice) -> tuple[Json, bytes]:
+        """The job, and the archive of its code."""
+        snapshot = choice.snapshot_in(self.ledger)
         archive = (await self.store.load_archives()).get(snapshot) if snapshot else b""
         if archive is None:
             raise InvalidSpec(
@@ -163,16 +199,19 @@ class Worker:
             )
         if archive:
             await code.check_may_send(cluster, job.namespace)
-        body, owner = self.plan.submission(choice, job.name, self.ledger, self.redact), self.ledger.owner
+        body = self.plan.submission(choice, job.name, self.ledger, self.redact)
         # First, so that a job that the cluster refuses can be seen too.
-        await self.store.save_manifest(owner.try_number, masked_manifest(body, self.redact, self.is_sensitive))
-        event = await submit.create(cluster, job, choice, body, owner, self.redact)
-        if snapshot and isinstance(event, actions.Created):
-            await code.send(cluster, job.beside(job.name, event.uid), snapshot, archive)
-        return event
+        await self.store.save_manifest(
+            self.ledger.owner.try_number, masked_manifest(body, self.redact, self.is_sensitive)
+        )
+        return body, archive
 
     async def _find(self, job: JobRef) -> actions.Found:
-        job, status = await existing.locate(await self.clusters.get(job.conn_id), job)
+        cluster = await self.clusters.get(job.conn_id)
+        if self.ledger.ticket and job.uid is None:
+            ticket = await tickets.find(cluster, job.namespace, self.ledger.owner.ticket_name)
+            job = job.beside(job.name, ticket.job_uid if ticket and ticket.terms.job == job.name else None)
+        job, status = await existing.locate(cluster, job)
         if self.ledger.phase != "attaching" or self.plan.purpose is Purpose.SENSE:
             return actions.Found(job, status)
         saved = await self.store.handed_over(job.uid)
@@ -215,7 +254,7 @@ class Worker:
             self.log.say(f"Warning: {outcome.failure.message} This task waits on its worker instead")
             self.deferrable = False
             if self.ledger.job and self.ledger.phase == "running":
-                self.ledger.history = await self.store.load_history(self.ledger.job.uid)
+                self.ledger.history = await self.store.load_history(self.ledger.job)
                 self.ledger.history.uid = self.ledger.job.uid
             return None
         return await self._wait_ended(await self._looked_again(outcome))
@@ -225,11 +264,12 @@ class Worker:
         job = self.ledger.job
         if not (outcome.failure and outcome.goal == "finished" and job and self.plan.purpose is Purpose.FINISH):
             return outcome
-        status = await (await self.clusters.get(job.conn_id)).find(job)
+        job = job.beside(job.name, job.uid or outcome.uid)
+        status = await (await self.clusters.get(job.conn_id)).find(job) if job.uid else None
         if not (status and status.completed and not status.deleting_since):
             return outcome
         wait = waits.JobFinished(job=job, since=time.time(), logs=self.plan.logs)
-        return outcome.revised_by(await follow(self.clusters, wait, self.log, await self.store.load_history(job.uid)))
+        return outcome.revised_by(await follow(self.clusters, wait, self.log, await self.store.load_history(job)))
 
     async def _wait_ended(self, outcome: Outcome, history: History | None = None) -> actions.WaitEnded:
         if outcome.failure and outcome.failure.code == "cluster":

@@ -50,7 +50,7 @@ def add_init_container(pod: Json, main: Json, code: Code, cache: str | None) -> 
 
 def set_source(pod: Json, snapshot: Snapshot, job_name: str) -> None:
     """Points the init container at the snapshot, in place of any that it had."""
-    volumes: list[Json] = [{"configMap": {"name": name}} for name in _part_names(snapshot, job_name)]
+    volumes: list[Json] = [{"configMap": {"name": name}} for name in part_names(snapshot, job_name)]
     env = {"IPU_CODE_VERSION": snapshot.version}
     if volumes:
         env["IPU_CODE_PARTS"] = " ".join(f"{_SOURCE_PATH}/{index}/part" for index in range(len(volumes)))
@@ -70,7 +70,7 @@ def set_source(pod: Json, snapshot: Snapshot, job_name: str) -> None:
         init["volumeMounts"].append({"name": name, "mountPath": f"{_SOURCE_PATH}/{index}"})
 
 
-def _part_names(snapshot: Snapshot, job_name: str) -> list[str]:
+def part_names(snapshot: Snapshot, job_name: str) -> list[str]:
     count = len(range(0, snapshot.packed_bytes, PART_BYTES))
     return [f"{job_name}-code-{snapshot.token}-{index}" for index in range(count)]
 
@@ -79,5 +79,5 @@ def config_maps(snapshot: Snapshot, archive: bytes, job_name: str) -> list[Json]
     pieces = (archive[start : start + PART_BYTES] for start in range(0, len(archive), PART_BYTES))
     return [
         {"metadata": {"name": name}, "immutable": True, "binaryData": {"part": base64.b64encode(piece).decode()}}
-        for name, piece in zip(_part_names(snapshot, job_name), pieces, strict=True)
+        for name, piece in zip(part_names(snapshot, job_name), pieces, strict=True)
     ]

@@ -19,6 +19,8 @@ SERVICE_LABEL = PREFIX + "service"
 OWNER_ANNOTATION = PREFIX + "owner"
 SECRETS_ANNOTATION = PREFIX + "masked"
 RESTARTS_ANNOTATION = PREFIX + "earlier-restarts"
+# On a job that waited its turn in the queue.
+PRIORITY_ANNOTATION = PREFIX + "priority"
 KEEP_ANNOTATION = PREFIX + "keep"
 KEEP_FOR_ANNOTATION = PREFIX + "keep-for"
 # Why a job outlives its task.
@@ -76,6 +78,10 @@ class Owner(TaskRef):
         """The same for every restart, retry and clear of the task instance."""
         iteration = () if self.iteration is None else (self.iteration,)
         return digest(self.installation, self.dag_id, self.run_id, self.task_id, self.map_index, *iteration, length=20)
+
+    @property
+    def ticket_name(self) -> str:
+        return f"airflow-ipu-ticket-{self.task_key}"
 
     def job_name(self, readable: str | None, submission: int) -> str:
         # A resubmission gets a new name, since a pod stuck on a lost node keeps the old one taken.

@@ -19,6 +19,7 @@ from airflow_ipu.spec.validation import (
     Bytes,
     Cores,
     Count,
+    Integer,
     KubeObject,
     Labels,
     Limit,
@@ -301,6 +302,7 @@ class RunOptions(Options):
     get_logs: bool = True
     progress: Progress | None = None
     labels: Labels = {}
+    ipu_priority: Integer | None = None
 
     @property
     def needs_output(self) -> bool:

@@ -125,6 +125,7 @@ Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(ge=0, allow_inf_n
 Limit = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0, allow_inf_nan=False)]
 Pattern = Annotated[str, AfterValidator(_compiles)]
 Labels = Annotated[dict[str, Text], AfterValidator(_as_labels)]
+Integer = Annotated[int, BeforeValidator(_no_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
 Budget = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]

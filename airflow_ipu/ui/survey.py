@@ -7,24 +7,32 @@ import contextlib
 import contextvars
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
-from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe
+from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe, describe_ticket
 from airflow_ipu.integration import database, settings
 from airflow_ipu.integration.connections import shared_clusters
-from airflow_ipu.kinds import KINDS, POD
+from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
 from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.kube.informer import Informer
 from airflow_ipu.lifecycle.goodput import usage_of
 from airflow_ipu.lifecycle.history import Glance, history_from
-from airflow_ipu.lifecycle.ownership import owner_in
+from airflow_ipu.lifecycle.ownership import TaskFacts, owner_in
+from airflow_ipu.lifecycle.queue import Counts, Place, places
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.lifecycle.usage import JobUsage
 from airflow_ipu.runtime.cluster import Cluster, explain
+from airflow_ipu.runtime.queue import watch_tickets
 from airflow_ipu.runtime.store import GLANCE_XCOM
+from airflow_ipu.spec.naming import Owner
 
 FRESH_SECONDS = 2
 FIRST_LIST_SECONDS = 8
 ANSWER_SECONDS = 4
+# What the cluster has, and what may be read of it, is asked again after this long.
+KINDS_SECONDS = 60
+TICKETS = "ConfigMap"
 # The watches stay open for this long after the last viewer has left.
 LINGER_SECONDS = 120
 
@@ -36,6 +44,7 @@ class Survey:
     used: int | None = None
     free: int | None = None
     problem: str | None = None
+    has_ipus: bool = True
     jobs: list[Row] = field(default_factory=list)
 
     @property
@@ -51,6 +60,8 @@ class Surveyor:
         self._held = contextlib.AsyncExitStack()
         self._latest: tuple[float, asyncio.Task[Survey]] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._kinds: list[str] = []
+        self._kinds_due = 0.0
         self.last: Survey | None = None
         self._own_jobs: list[tuple[JobStatus, list[PodStatus]]] = []
 
@@ -88,32 +99,56 @@ class Surveyor:
     async def _fill(self, survey: Survey) -> None:
         cluster = await (await self._held.enter_async_context(shared_clusters())).get(self._conn_id)
         namespace = survey.namespace = await cluster.namespace(self._namespace)
-        informers = {
-            kind: await self._held.enter_async_context(cluster.watch(namespace, kind)) for kind in KINDS.values()
-        }
-        errors = (informer.error for informer in informers.values() if informer.error)
+        watches: dict[str, Informer[Any]] = {}
+        errors = (watch.error for watch in watches.values() if watch.error)
         try:
             async with asyncio.timeout(FIRST_LIST_SECONDS):
-                for informer in informers.values():
-                    await informer.listed()
+                for name in await self._kinds_to_watch(cluster, namespace):
+                    opening = (
+                        cluster.watch(namespace, KINDS[name]) if name in KINDS else watch_tickets(cluster, namespace)
+                    )
+                    watches[name] = await self._held.enter_async_context(opening)
+                for watch in watches.values():
+                    await watch.listed()
         except TimeoutError:
             raise next(errors, KubeError("The cluster did not answer in time.")) from None
-        silence, capacity = await asyncio.gather(_silence_of(cluster), cluster.vipu.capacity_if_known(FRESH_SECONDS))
+
+        survey.has_ipus = IPU_JOB.name in watches
+        silence, capacity = await asyncio.gather(
+            _silence_of(cluster), cluster.vipu.capacity_if_known(FRESH_SECONDS) if survey.has_ipus else asyncio.sleep(0)
+        )
         if error := next(errors, silence):
             survey.problem = f"{explain(error)}. What is shown may be out of date."
-        if capacity:
-            survey.used, survey.free = capacity.used, capacity.free
 
         def pods_of(job: JobStatus) -> list[PodStatus]:
-            return [each.pod for key in (job.uid, job.name) for each in informers[POD].get(key) if each.pod]
+            return [each.pod for key in (job.uid, job.name) for each in watches[POD.name].get(key) if each.pod]
 
-        jobs = [each.job for informer in informers.values() for each in informer.all() if each.job]
-        with_pods = [(job, pods_of(job)) for job in jobs]
-        survey.jobs = await asyncio.to_thread(_rows, with_pods)
+        jobs = [each.job for name in KINDS.keys() & watches.keys() for each in watches[name].all() if each.job]
+        with_pods, queued = [(job, pods_of(job)) for job in jobs], []
+        if capacity:
+            survey.used, survey.free = capacity.used, capacity.free
+            counts = Counts(capacity.total, capacity.used, capacity.used_in(namespace))
+            tickets = watches[TICKETS].all() if TICKETS in watches else []
+            queued = places(tickets, [job for job in jobs if job.kind.uses_partitions], counts, time.time())
+        survey.jobs = await asyncio.to_thread(_rows, with_pods, queued)
         own = {(row.kind, row.name) for row in survey.jobs if row.dag_id}
         self._own_jobs = [(job, pods) for job, pods in with_pods if (job.kind.name, job.name) in own]
         if capacity:
-            credit_partitions_in_making(survey.jobs, capacity.used_by_namespace.get(namespace, 0))
+            credit_partitions_in_making(survey.jobs, capacity.used_in(namespace) or 0)
+
+    async def _kinds_to_watch(self, cluster: Cluster, namespace: str) -> list[str]:
+        """A cluster may have no IPUs, and a Role may be older than Jobs and tickets."""
+        if time.monotonic() > self._kinds_due:
+            names = [*KINDS, TICKETS]
+            try:
+                can_list = await asyncio.gather(*(cluster.can_list(namespace, name) for name in names))
+                self._kinds = [name for name, can in zip(names, can_list, strict=True) if can]
+            except KubeError:
+                if not self._kinds:
+                    raise
+            finally:
+                self._kinds_due = time.monotonic() + KINDS_SECONDS if self._kinds else 0
+        return self._kinds
 
 
 async def _silence_of(cluster: Cluster) -> KubeError | None:
@@ -128,16 +163,18 @@ async def _silence_of(cluster: Cluster) -> KubeError | None:
     return None
 
 
-def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]]) -> list[Row]:
-    installation = settings.known_installation() if any(job.metadata for job, _ in jobs) else None
-    owners = [owner_in(job, installation) for job, _ in jobs]
-    places = [database.place_of(owner) for owner in owners if owner]
-    facts, now = database.task_facts(places) if places else {}, time.time()
-    rows = [
-        describe(job, pods, owner, lambda owner: facts.get(database.place_of(owner)), now)
-        for (job, pods), owner in zip(jobs, owners, strict=True)
-    ]
-    texts = database.own_xcoms(GLANCE_XCOM, places=set(places)).values() if places else ()
+def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]], queued: list[Place]) -> list[Row]:
+    every = [*(job for job, _ in jobs), *(place.ticket.as_job for place in queued)]
+    installation = settings.known_installation() if any(job.metadata for job in every) else None
+    owners = {job.uid: owner_in(job, installation) for job in every}
+    tasks = {database.place_of(owner) for owner in owners.values() if owner}
+    facts, now = database.task_facts(tasks) if tasks else {}, time.time()
+
+    def look_up(owner: Owner) -> TaskFacts | None:
+        return facts.get(database.place_of(owner))
+
+    rows = [describe(job, pods, owners[job.uid], look_up, now) for job, pods in jobs]
+    texts = database.own_xcoms(GLANCE_XCOM, places=tasks).values() if tasks else ()
     glances = {glance.uid: glance for glance in map(Glance.model_validate_json, texts)}
     for row, (job, _) in zip(rows, jobs, strict=True):
         if (glance := glances.get(job.uid)) and row.state == "running":
@@ -147,4 +184,5 @@ def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]]) -> list[Row]:
                 glance.due_at,
                 glance.silent_since,
             )
-    return sorted(rows, key=lambda row: (-row.ipus_held, row.created_at, row.name))
+    rows.sort(key=lambda row: (-row.ipus_held, row.created_at, row.name))
+    return rows + [describe_ticket(place, owners[place.ticket.uid], look_up, now) for place in queued]

@@ -72,7 +72,11 @@ def saved_for(place: database.Place) -> Saved | None:
         return Saved(place, task.state, None, History(), _job_returned(place), {})
     ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
     history = History.model_validate_json(saved.get(HISTORY_XCOM, "{}"))
-    if ledger.outcome or not ledger.job or ledger.job.uid not in (None, history.uid):
+    if (
+        ledger.outcome
+        or not ledger.job
+        or not (history.is_of(ledger.job) or (ledger.job.uid is None and not ledger.submitted))
+    ):
         history = History()
     return Saved(place, task.state, ledger, history, ledger.job, usage.jobs_of(place, history))
 

@@ -10,7 +10,7 @@ import pytest
 
 from airflow_ipu.integration import internals, logs
 from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.records import Outcome
+from airflow_ipu.lifecycle.records import JobRef, Outcome
 from airflow_ipu.lifecycle.transcript import Line, Recorder, Transcript
 from airflow_ipu.runtime.batching import Batcher
 from airflow_ipu.runtime.saver import HistorySaver
@@ -35,7 +35,7 @@ def saved(lines, every=1000):
 
     async def record():
         for start in range(0, len(lines), every):
-            history = await store.load_history(None)
+            history = await store.load_history(JobRef(conn_id="c", namespace="n"))
             recorder = Recorder(history.transcript or Transcript(try_id=TI.id))
             for number, line in enumerate(lines[start : start + every], start):
                 recorder.add(100 + number, line)
@@ -126,7 +126,9 @@ def test_56_a_large_result_is_stored_once_and_is_in_no_event():
     async def fail_over_and_finish():
         await store.save_history(history)
         successor = Store(store.airflow, store.task)
-        await successor.save_history(loaded := await successor.load_history("job"))
+        await successor.save_history(
+            loaded := await successor.load_history(JobRef(conn_id="c", namespace="n", uid="job"))
+        )
         assert (loaded.pods["pod"].logged_result, sum(size > 2**20 for size in sizes)) == (result, 1)
         event = await successor.for_event(outcome := Outcome(goal="finished", results=[result]))
         assert (len(event.brief_json()) < 500, await store.from_event(event)) == (True, outcome)

@@ -63,6 +63,7 @@ function row(cluster, job) {
   const notes = [
     job.service && `${job.ready} of ${job.instances} ready behind ${job.service}`,
     job.silent_since && `No output for ${duration(now() - job.silent_since)}`,
+    job.place && `Place ${job.place}, with priority ${job.priority}`,
     job.reason,
     job.orphan && `Orphan: ${job.orphan}`,
   ];
@@ -99,7 +100,7 @@ function list(cluster) {
 }
 
 function section(cluster) {
-  const waiting = cluster.jobs.filter((job) => job.state === "waiting").length;
+  const waiting = cluster.jobs.filter((job) => ["waiting", "queued"].includes(job.state)).length;
   // The proxy is reached through the API server, so it is not to blame when that is out.
   const capacity = cluster.free === null
     ? `Free IPUs are unknown${cluster.problem ? "" : ": the V-IPU proxy is out of reach"}`
@@ -109,7 +110,7 @@ function section(cluster) {
     "section", cluster.problem ? "stale" : "",
     el("h2", "", cluster.kubernetes_conn_id, cluster.namespace && el("span", "muted", ` / ${cluster.namespace}`)),
     cluster.problem && el("p", "notice", cluster.problem),
-    !blind && el("p", "summary", `${capacity} · ${waiting} waiting`),
+    !blind && el("p", "summary", `${cluster.has_ipus ? capacity : "This cluster has no IPUs"} · ${waiting} waiting`),
     !blind && bar(cluster),
     !blind && list(cluster),
   );

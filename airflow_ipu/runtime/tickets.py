@@ -1,0 +1,136 @@
+"""Makes, changes and withdraws tickets, and starts the job that one holds."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.lifecycle import actions
+from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
+from airflow_ipu.lifecycle.records import Failure, JobRef
+from airflow_ipu.lifecycle.tickets import JOB_UID, STATE, Terms, Ticket, config_map, job_in, read_ticket
+from airflow_ipu.runtime import removal, submit
+from airflow_ipu.runtime.cluster import Cluster, collection, owner_reference
+from airflow_ipu.spec.naming import Owner, owner_of
+from airflow_ipu.spec.validation import InvalidSpec
+
+WITHDRAWN = Failure(code="turned_away", message="The task's ticket is no longer in the queue.")
+
+
+def _path(namespace: str, name: str) -> str:
+    return f"{collection(namespace, 'ConfigMap')}/{name}"
+
+
+async def find(cluster: Cluster, namespace: str, name: str, patience: float | None = None) -> Ticket | None:
+    raw = await cluster.client.find("GET", _path(namespace, name), patience=patience)
+    return read_ticket(raw) if raw else None
+
+
+async def put(cluster: Cluster, job: JobRef, terms: Terms, body: Json, owner: Owner) -> Json:
+    """Makes the task's ticket, or gives it this job in place of an earlier one. Returns a reference to it."""
+    wanted, path = config_map(terms, body, owner, time.time()), _path(job.namespace, owner.ticket_name)
+    while True:
+        raw = await cluster.client.find("GET", path)
+        ticket = read_ticket(raw) if raw else None
+        try:
+            if raw is None:
+                raw = await cluster.client.create(collection(job.namespace, "ConfigMap"), wanted)
+            elif ticket is None or (ticket.terms.job != job.name and _try_of(ticket) <= owner.try_number):
+                unchanged = wanted["metadata"] | {"resourceVersion": raw["metadata"]["resourceVersion"]}
+                await cluster.client.request("PATCH", path, body=wanted | {"metadata": unchanged})
+            return {"apiVersion": "v1", "kind": "ConfigMap", "name": owner.ticket_name, "uid": raw["metadata"]["uid"]}
+        except ApiError as error:
+            if error.status != 409 and not (raw and error.no_such_object):
+                raise
+
+
+async def annotate(
+    cluster: Cluster, namespace: str, ticket: Ticket, notes: Mapping[str, str], patience: float | None = None
+) -> bool:
+    """False if the ticket has changed since it was read."""
+    body = {"metadata": {"resourceVersion": ticket.version, "annotations": notes}}
+    try:
+        return await cluster.client.find("PATCH", _path(namespace, ticket.name), body, patience) is not None
+    except ApiError as error:
+        if error.status != 409:
+            raise
+        return False
+
+
+async def mark_done(cluster: Cluster, job: JobRef, name: str, patience: float) -> None:
+    """It holds no place any more. It stays for the worker, who may know the job's UID from nowhere else."""
+    while (ticket := await find(cluster, job.namespace, name, patience)) and ticket.terms.job == job.name:
+        if ticket.state == "done" or await annotate(cluster, job.namespace, ticket, {STATE: "done"}, patience):
+            return
+
+
+async def withdraw(cluster: Cluster, job: JobRef, owner: Owner) -> actions.Withdrawn:
+    ticket = await find(cluster, job.namespace, owner.ticket_name)
+    if ticket and _try_of(ticket) <= owner.try_number:
+        await delete(cluster, job.namespace, ticket)
+    return actions.Withdrawn(ticket.job_uid if ticket and ticket.terms.job == job.name else None)
+
+
+async def withdraw_if_orphan(
+    cluster: Cluster,
+    job: JobRef,
+    name: str,
+    task: TaskFacts | None,
+    patience: float | None = None,
+    asking_try: float = -math.inf,
+) -> None:
+    """Only the ticket of this very job, or one that is no newer than the try which asks."""
+    ticket = await find(cluster, job.namespace, name, patience)
+    is_ours = ticket and (ticket.terms.job == job.name or _try_of(ticket) <= asking_try)
+    if ticket and is_ours and is_orphan(ticket.as_job, task, time.time())[0]:
+        await delete(cluster, job.namespace, ticket, patience)
+
+
+async def delete(cluster: Cluster, namespace: str, ticket: Ticket, patience: float | None = None) -> None:
+    await cluster.client.delete(_path(namespace, ticket.name), ticket.uid, patience)
+
+
+async def delete_if_unchanged(cluster: Cluster, namespace: str, ticket: Ticket) -> None:
+    await cluster.client.delete(_path(namespace, ticket.name), ticket.uid, version=ticket.version)
+
+
+async def start(cluster: Cluster, job: JobRef, name: str) -> str | Failure:
+    """Creates the ticket's job, unless that has been done. Returns the job's UID."""
+    raw = await cluster.client.find("GET", _path(job.namespace, name))
+    ticket = read_ticket(raw) if raw else None
+    owner = ticket and owner_of(ticket.as_job.metadata)
+    if not (raw and ticket and owner) or ticket.terms.job != job.name:
+        return WITHDRAWN
+    if ticket.state != "waiting":
+        return ticket.job_uid or WITHDRAWN
+    try:
+        created = await submit.create(cluster, job, job_in(raw), owner)
+    except InvalidSpec as error:
+        return Failure(code="bad_spec", message=str(error), action="fail")
+    if not isinstance(created, actions.Created):
+        why = created.message if isinstance(created, actions.QuotaFull) else "its name is taken"
+        return Failure(code="turned_away", message=f"{job} could not be made: {why}.")
+
+    job = job.beside(job.name, created.uid)
+    for part in ticket.terms.parts:
+        await cluster.client.find(
+            "PATCH", _path(job.namespace, part), {"metadata": {"ownerReferences": [owner_reference(job)]}}
+        )
+    while ticket and ticket.terms.job == job.name and ticket.state == "waiting":
+        if await annotate(cluster, job.namespace, ticket, {STATE: "started", JOB_UID: created.uid}):
+            return created.uid
+        ticket = await find(cluster, job.namespace, name)
+    if ticket and ticket.job_uid == created.uid:
+        return created.uid
+    # The ticket went meanwhile, so the task will never know of a job that was made only now.
+    if created.is_new:
+        await removal.delete(cluster, job)
+    return WITHDRAWN
+
+
+def _try_of(ticket: Ticket) -> int:
+    owner = owner_of(ticket.as_job.metadata)
+    return owner.try_number if owner else 0

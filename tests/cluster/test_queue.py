@@ -1,0 +1,82 @@
+"""`ipu_priority`, with real workers on the sandbox."""
+
+import pytest
+
+from airflow_ipu.lifecycle import queue as order
+from airflow_ipu.runtime import queue
+from airflow_ipu.testing import wait_for
+from tests.cluster.test_serving import delete, server
+from tests.projects import write
+from tests.support import GATED, apply, cli, manifest, names
+
+
+@pytest.fixture(autouse=True)
+def _empty_pool(ipu_sandbox):
+    wait_for(lambda: ipu_sandbox.status()["free"] == 64, "earlier tests' IPUs")
+
+
+def created(sandbox, namespace):
+    return [entry["name"].partition("-")[0] for entry in sandbox.journal("job_created", namespace)]
+
+
+@pytest.fixture
+def queued(task):
+    def start(name, ipus, priority, command="true", **arguments):
+        return task(command, ipus=ipus, ipu_priority=priority, owner={"task_id": name}, **arguments).hears("Queued")
+
+    return start
+
+
+def test_65_a_large_urgent_job_is_not_overtaken_and_keeps_its_place_over_a_restart(
+    queued, ipu_sandbox, namespace, tmp_path
+):
+    apply(ipu_sandbox, namespace, manifest("sleep 600", "stranger", ipusPerJobInstance="32"))
+    first = queued("first", 32, 0, GATED).hears("started")
+    older, newer = queued("older", 32, 0), queued("newer", 32, 0)
+    code = write(tmp_path / "project", {"run.sh": GATED})
+    urgent = queued("urgent", 64, 10, "exec sh run.sh", code=code, restart_policy="Never").hears("Place 1 in the queue")
+    assert first.release().results == [42]
+    listed = cli(
+        "jobs", AIRFLOW_CONN_KUBERNETES_DEFAULT=ipu_sandbox.connection(namespace), AIRFLOW__IPU__INSTALLATION="another"
+    ).stdout
+    assert "place 1, priority 10, It is next" in listed
+    ipu_sandbox.kubectl("delete", "ipujob", "stranger", "-n", namespace)
+    urgent.hears("started").fault("evict").hears("started", 2)
+    assert (urgent.release().results, older.results, newer.results) == ([42], [None], [None])
+    assert created(ipu_sandbox, namespace)[:4] == ["stranger", "first", "urgent", "urgent"]
+    wait_for(lambda: not names(ipu_sandbox, namespace, "configmaps"), "the tickets and the code to go")
+
+
+def test_66_smaller_jobs_pass_one_that_waits_on_a_service(task, queued):
+    service = task(server(), port=8000, ipu_priority=0)
+    assert service.outcome.failure is None
+    large = queued("large", 64, 10).hears(f"held by the service {service.ledger.job.name}")
+    assert queued("small", 2, 0).results == [None]
+    delete(service.configs["main"], service.ledger.job)
+    assert large.results == [None]
+
+
+def test_67_a_dead_waiter_is_passed_over_and_its_retry_runs_once(queued, monkeypatch):
+    monkeypatch.setattr(order, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(queue, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(queue, "ASK_AGAIN_SECONDS", 0)
+    first = queued("first", 32, 0, GATED).hears("started")
+    dead = queued("dead", 64, 10).hears("It is next")
+    dead.kill()
+    assert queued("small", 2, 0).results == [None]
+    first.kill()
+    assert (first.release().retry().results, dead.retry().results, dead.runs) == ([42], [None], 3)
+
+
+def test_the_wait_runs_out_falls_back_or_is_all_that_a_task_waits_for(queued, ipu_sandbox, namespace):
+    first = queued("first", 32, 0, GATED).hears("started")
+    late = queued("late", 64, 0, timeouts={"partition": 1})
+    assert (late.failure.code, "still in the queue" in late.failure.message) == ("partition_timeout", True)
+    assert queued("flexible", 64, 0, fallback=[{"after": 1, "ipus": 2}]).results == [None]
+    detached = queued("detached", 64, 0, wait=False).hears("It is next")
+    first.release()
+    assert (detached.outcome.failure, names(ipu_sandbox, namespace)) == (None, [detached.ledger.job.name])
+    assert (created(ipu_sandbox, namespace), names(ipu_sandbox, namespace, "configmaps")) == (
+        ["first", "flexible", "detached"],
+        [],
+    )
