@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint deployment real-node simulate matrix oldest bench chaos swarm
+.PHONY: demo test lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
@@ -28,6 +28,9 @@ real-node: $(VENV)/.dev
 	$(BIN)/python -c 'from tests.mpi import install_programs; install_programs()'
 	$(RIG) env IPU_REAL_NODE=rig IPU_REAL_IMAGE=localhost/busybox:1 $(BIN)/pytest tests/real_node.py
 
+pytorch: $(VENV)/.dev
+	$(BIN)/pytest tests/pytorch.py
+
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation --small --seeds 100000
 
@@ -42,7 +45,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.triggerer
 	$(BIN)/python -m benchmarks.scale
 
-chaos swarm: $(VENV)/.bench
+chaos swarm utilisation: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$@
 
 $(BIN)/uv:

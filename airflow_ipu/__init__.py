@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         IPUSpecError as IPUSpecError,
         IPUTimeoutError as IPUTimeoutError,
     )
-    from airflow_ipu.lifecycle.rules import DEFAULT_FAILURE_RULES as DEFAULT_FAILURE_RULES
+    from airflow_ipu.lifecycle.default_rules import DEFAULT_FAILURE_RULES as DEFAULT_FAILURE_RULES
     from airflow_ipu.operators.existing import (
         IPUDeleteOperator as IPUDeleteOperator,
         IPUScaleOperator as IPUScaleOperator,
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "spec.code": "Code",
     "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress RestartPolicy Storage Timeouts",
-    "lifecycle.rules": "DEFAULT_FAILURE_RULES",
+    "lifecycle.default_rules": "DEFAULT_FAILURE_RULES",
     "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
     "IPUCodeError IPUFatalTimeoutError IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",
     "operators.existing": "IPUDeleteOperator IPUScaleOperator",

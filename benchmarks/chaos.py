@@ -16,6 +16,7 @@ from datetime import datetime
 import psutil
 
 from airflow_ipu.sandbox.binaries import SandboxError
+from airflow_ipu.spec.naming import JOB_LABEL
 from airflow_ipu.testing import wait_for
 from benchmarks.rig import entries_of, rig
 
@@ -100,6 +101,10 @@ class Monkey:
         return done
 
 
+def job_of(entry):
+    return entry["labels"][JOB_LABEL]
+
+
 def audit(journal, run, asked):
     wrong = {"false successes": [], "unasked repeats": [], "healthy jobs killed": [], "unasked failures": []}
     for task in run.tasks():
@@ -110,11 +115,16 @@ def audit(journal, run, asked):
         )
         clears = [at for what, at in asked[key] if what == "clear"]
         finished = [uid for uid, end in ends.items() if end["exit_code"] == 0 and not end["stopped"]]
-        if task["state"] == "success" and not any(starts[uid]["at"] > max(clears, default=0) for uid in finished):
+        size = 2 if task["task_id"] == "gang" else 1
+        whole = Counter(job_of(starts[uid]) for uid in finished if starts[uid]["at"] > max(clears, default=0))
+        if task["state"] == "success" and max(whole.values(), default=0) < size:
             wrong["false successes"].append(key)
-        if len(starts) > 1 + len(faults) + len(clears):
+        if len(starts) > size * (1 + len(faults) + len(clears)):
             wrong["unasked repeats"].append(key)
-        killed = sorted(stop["at"] for uid, stop in stops.items() if uid not in faults)
+        # A gang is stopped as a whole when one of its ranks is evicted.
+        struck = {job_of(fault) for fault in faults.values()} if size > 1 else set()
+        stopped = (stop for uid, stop in stops.items() if uid not in faults and job_of(stop) not in struck)
+        killed = sorted({job_of(stop): stop["at"] for stop in stopped}.values())
         if any(sum(asked_at < at for _, asked_at in asked[key]) <= index for index, at in enumerate(killed)):
             wrong["healthy jobs killed"].append(key)
         if task["state"] != "success" and all(what != "cancel" for what, _ in asked[key]):
@@ -145,6 +155,7 @@ def chaos(seed):
         with contextlib.suppress(TimeoutError):
             wait_for(lambda: sandbox.status()["free"] == 64, timeout=30)
         wrong, held = audit(sandbox.journal(), run, monkey.asked), 64 - sandbox.status()["free"]
+        assert not sandbox.kubectl("get", "jobs", "-o", "name")
         states, runs = dict(Counter(task["state"] for task in run.tasks())), len(sandbox.journal("container_started"))
         print(f"Seed {seed}: {states} in {time.time() - began:.0f} s, under {dict(faults)}")
         print(

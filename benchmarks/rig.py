@@ -14,10 +14,10 @@ INSTALLATION = "benchmark"
 
 
 @contextlib.contextmanager
-def rig(**settings):
+def rig(ipus=64, **settings):
     with contextlib.ExitStack() as stack:
         home = Path(tempfile.mkdtemp(prefix="ipu-benchmark-"))
-        sandbox = stack.enter_context(Sandbox(home / "sandbox")).up(crd=CRD if CRD.exists() else None)
+        sandbox = stack.enter_context(Sandbox(home / "sandbox")).up(ipus=ipus, crd=CRD if CRD.exists() else None)
         settings |= {"DATABASE__SQL_ALCHEMY_CONN": stack.enter_context(postgres()), "IPU__INSTALLATION": INSTALLATION}
         env = {f"AIRFLOW__{name}": str(value) for name, value in settings.items()} | {
             "AIRFLOW_CONN_KUBERNETES_DEFAULT": sandbox.connection()

@@ -1,24 +1,30 @@
-"""Trains with three learning rates side by side, and picks the best model."""
+"""Trains with three learning rates, behind any more urgent work, then scores the models and picks the best."""
 
 from airflow.sdk import DAG, task
 
-from airflow_ipu import IPUCapacitySensor, IPUTrainingOperator, Storage
+from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator, Storage
 
-with DAG("ipu_sweep", default_args={"deferrable": True}, doc_md=__doc__):
-    free = IPUCapacitySensor(task_id="free", ipus=4, partitions=3)
-    train = IPUTrainingOperator.partial(
-        task_id="train",
-        image="sandbox.invalid/python",
-        ipus=4,
-        code="programs/digits",
-        command="python train.py",
-        storage=Storage(claim="models"),
-    ).expand(env=[{"RATE": rate} for rate in (0.00001, 0.05, 20)])
+JOB = {
+    "deferrable": True,
+    "ipu_priority": 0,
+    "image": "sandbox.invalid/python",
+    "code": "programs/digits",
+    "storage": Storage(claim="models"),
+}
+
+with DAG("ipu_sweep", default_args=JOB, doc_md=__doc__):
+    train = IPUTrainingOperator.partial(task_id="train", ipus=4, command="python train.py").expand(
+        env=[{"RATE": rate} for rate in (0.00001, 0.05, 20)]
+    )
 
     @task
-    def best(runs):
-        winner = max(runs, key=lambda run: run["result"]["accuracy"])
-        return {"model": winner["checkpoint_dir"], **winner["result"]}
+    def models(runs):
+        return [run["checkpoint_dir"] for run in runs]
 
-    free >> train
-    best(train.output)
+    score = IPUInferenceOperator(task_id="score", command="python score.py", shards=models(train.output), instances=2)
+
+    @task
+    def best(scores):
+        return max(scores, key=lambda each: each["accuracy"])
+
+    best(score.output["result"])

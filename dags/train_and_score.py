@@ -2,10 +2,11 @@
 
 from airflow.sdk import DAG, task
 
-from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator, Progress, RestartPolicy, Storage
+from airflow_ipu import IPUTrainingOperator, Progress, RestartPolicy, Storage
 
 JOB = {
     "deferrable": True,
+    "ipu_priority": 10,
     "image": "sandbox.invalid/python",
     "code": "programs/digits",
     "storage": Storage(claim="models"),
@@ -21,14 +22,17 @@ with DAG("ipu_train_and_score", default_args=JOB, doc_md=__doc__):
         labels={"team": "vision"},
         restart_policy=RestartPolicy(type="OnFailure", back_off_limit=3),
     )
-    model = "{{ ti.xcom_pull('train', key='checkpoint_dir') }}"
-    score = IPUInferenceOperator.partial(task_id="score", ipus=1, env={"MODEL": model}).expand(
-        command=[f"python score.py {shard}" for shard in range(3)]
-    )
+
+    @task.ipu_batch(instances=2)
+    def score(shards, checkpoint):
+        from model import accuracy, load
+
+        weights = load(checkpoint)["weights"]  # Once for each instance.
+        for seed in shards:
+            yield accuracy(weights, seed)
 
     @task
-    def report(scores):
-        return sum(each["result"][0]["accuracy"] for each in scores) / len(scores)
+    def report(accuracies):
+        return sum(accuracies) / len(accuracies)
 
-    train >> score
-    report(score.output)
+    report(score(list(range(100, 112)), train.output["checkpoint_dir"]))

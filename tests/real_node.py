@@ -20,7 +20,7 @@ from airflow_ipu.kube.credentials import Source
 from airflow_ipu.runtime.cluster import ClusterConfig, collection
 from airflow_ipu.runtime.store import ARCHIVES_KEY, MANIFESTS_KEY, Archives, Manifests
 from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.sandbox.binaries import kubectl
+from airflow_ipu.sandbox.binaries import kubectl, program
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Task, on_cluster
 from tests.cluster.test_serving import delete, scale
@@ -278,3 +278,43 @@ def test_63_hangs_are_caught_on_time_and_a_bar_is_no_hang(real, ipu_sandbox, tmp
             moment.at for moment in task.ledger.story if moment.stage == ("partition" if name == "run" else "running")
         )
         print(f"{name}: deleted {task.ledger.usage[0].seen_at - began - 6:.1f} s after its limit")
+
+
+def test_68_a_gang_restarts_together_under_the_real_job_controller_and_scheduler(real, ipu_sandbox, tmp_path):
+    """The node has no network for pods, and so no DNS. The ranks meet in a folder of its own."""
+    ranks = """trap 'exit 0' TERM; cd /meet
+    if [ -e crashed ]; then echo "[$RANK, $WORLD_SIZE]" > $IPU_RESULT_FILE; exit; fi
+    touch up-$RANK; until [ -e up-0 ] && [ -e up-1 ]; do sleep 0.1; done
+    if [ $RANK = 1 ]; then sleep 1; touch crashed; exit 3; fi; sleep 600 & wait"""
+    pod = {
+        "hostNetwork": True,
+        "tolerations": [{"operator": "Exists"}],
+        "volumes": [{"name": "meet", "hostPath": {"path": str(tmp_path)}}],
+        "containers": [{"name": "main", "volumeMounts": [{"name": "meet", "mountPath": "/meet"}]}],
+    }
+    devices, path = {"status": {"capacity": {"nvidia.com/gpu": "2"}}}, f"/api/v1/nodes/{os.environ['IPU_REAL_NODE']}"
+
+    def node(method, part="", body=None):
+        return on_cluster(
+            real["configs"]["main"], lambda cluster: cluster.client.request(method, path + part, body=body)
+        )
+
+    node("PATCH", "/status", devices)
+    wait_for(lambda: "nvidia.com/gpu" in node("GET")["status"]["allocatable"], every=0.5)
+    scheduler = [
+        program("kube-scheduler"),
+        f"--kubeconfig={os.environ['KUBECONFIG']}",
+        "--leader-elect=false",
+        "--secure-port=0",
+    ]
+    with subprocess.Popen(
+        [*scheduler, "--feature-gates=DynamicResourceAllocation=false"], stderr=subprocess.DEVNULL
+    ) as running:
+        try:
+            task = Task(
+                ipu_sandbox, "default", tmp_path, ranks, accelerator="nvidia", workers=2, pod_template=pod, **real
+            )
+            assert (task.start().results, task.ledger.policy_restarts) == ([[0, 2]], 1)
+        finally:
+            running.terminate()
+    assert [line.split()[1].split("-")[-2] for line in task.lines if " ended with " in line] == ["1"]

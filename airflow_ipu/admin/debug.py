@@ -18,7 +18,7 @@ from airflow_ipu.lifecycle import waits
 from airflow_ipu.lifecycle.history import History, PodRun
 from airflow_ipu.lifecycle.ownership import retention
 from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import code, removal
+from airflow_ipu.runtime import code, removal, submit
 from airflow_ipu.runtime.cluster import Cluster, collection
 from airflow_ipu.runtime.follow import follow_job
 from airflow_ipu.runtime.story import TaskLog
@@ -122,6 +122,7 @@ async def running(
         created = await cluster.client.create(collection(debug.job.namespace, debug.job.kind), debug.body)
         job = debug.job = debug.job.beside(debug.job.name, created["metadata"]["uid"])
         log.say(f"Submitted {job}")
+        await submit.create_companions(cluster, job, debug.body)
         if debug.snapshot:
             await code.send(cluster, job, debug.snapshot, archive)
         history, now = History(), time.time()

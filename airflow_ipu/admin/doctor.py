@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from urllib.parse import quote
 
 from airflow_ipu.admin.permissions import (
-    ACCELERATOR_NEED,
+    ACCELERATOR_NEEDS,
     GIT_SECRET_NEED,
+    JOB_NEED,
     NEEDS,
     PROXY_NEED,
     Account,
@@ -19,6 +20,7 @@ from airflow_ipu.admin.permissions import (
     Component,
     Need,
     needs_of,
+    without_ipus,
 )
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.kinds.base import JobPhase
@@ -49,31 +51,33 @@ async def examine(
     with contextlib.suppress(KubeError):
         if await cluster.client.find("GET", f"/api/v1/namespaces/{quote(namespace, safe='')}") is None:
             checks.append(Check("fail", "namespace", f"there is no namespace {namespace}"))
-    try:
-        await cluster.client.request("GET", "/apis/graphcore.ai/v1alpha1")
+    has_ipus, needs = await cluster.serves(IPU_JOB), [*NEEDS, *ACCELERATOR_NEEDS]
+    if has_ipus:
         checks += [Check("ok", "CRD", "graphcore.ai/v1alpha1 is served"), await _operator(cluster, namespace)]
-    except KubeError as error:
-        checks.append(
-            Check("fail", "CRD", f"graphcore.ai/v1alpha1 is not served. Is the IPU Operator installed? ({error})")
-        )
-    try:
-        capacity = await cluster.vipu.capacity()
-        checks.append(Check("ok", "V-IPU proxy", f"{capacity.free} of {capacity.total} IPUs are free"))
-    except KubeError as error:
-        why = f"jobs will run, but capacity is unknown: {explain(error).rstrip('.')}. {await _proxy_advice(cluster)}"
-        checks.append(Check("warn", "V-IPU proxy", why.strip()))
+        checks.append(await _proxy(cluster))
+    else:
+        why = "graphcore.ai/v1alpha1 is not served, so only accelerator= can run. Is the IPU Operator installed?"
+        checks.append(Check("warn", "CRD", why))
+        # Without Jobs, nothing at all could run.
+        needs = [replace(need, optional_for="") if need is JOB_NEED else need for need in without_ipus(needs)]
     for worker in accounts.get(Component.WORKER, ()) if accounts else [None]:
         with contextlib.suppress(ApiError):  # The checks below say why.
             checks += [await _permission(cluster, namespace, GIT_SECRET_NEED, worker, name) for name in git_secrets]
     if not accounts:
-        return checks + [
-            await _permission(cluster, namespace, need)
-            for need in needs_of(Component.WORKER, (*NEEDS, ACCELERATOR_NEED))
-        ]
+        return checks + [await _permission(cluster, namespace, need) for need in needs_of(Component.WORKER, needs)]
     for component, its_accounts in accounts.items():
         for account in its_accounts:
-            checks += await _account(cluster, namespace, component, account)
+            checks += await _account(cluster, namespace, component, account, needs, has_ipus)
     return checks
+
+
+async def _proxy(cluster: Cluster) -> Check:
+    try:
+        capacity = await cluster.vipu.capacity()
+    except KubeError as error:
+        why = f"jobs will run, but capacity is unknown: {explain(error).rstrip('.')}. {await _proxy_advice(cluster)}"
+        return Check("warn", "V-IPU proxy", why.strip())
+    return Check("ok", "V-IPU proxy", f"{capacity.free} of {capacity.total} IPUs are free")
 
 
 async def _proxy_advice(cluster: Cluster) -> str:
@@ -96,7 +100,9 @@ async def _proxy_advice(cluster: Cluster) -> str:
     return f"Set the connection's vipu_proxy_service, and rbac's --vipu-proxy-service, to {' or '.join(found)}"
 
 
-async def _account(cluster: Cluster, namespace: str, component: Component, account: Account) -> list[Check]:
+async def _account(
+    cluster: Cluster, namespace: str, component: Component, account: Account, needs: Sequence[Need], has_ipus: bool
+) -> list[Check]:
     checks = []
     # A binding takes any name, so a misspelt one would pass every other check.
     with contextlib.suppress(KubeError):
@@ -106,9 +112,9 @@ async def _account(cluster: Cluster, namespace: str, component: Component, accou
         ):
             checks.append(Check("fail", str(account), "there is no such service account"))
     try:
-        for need in needs_of(component, (*NEEDS, ACCELERATOR_NEED)):
+        for need in needs_of(component, needs):
             checks.append(await _permission(cluster, namespace, need, account))
-        if not cluster.config.vipu_url:
+        if has_ipus and not cluster.config.vipu_url:
             place, _, name = cluster.config.vipu_service.rpartition("/")
             checks.append(await _permission(cluster, place, PROXY_NEED.of(component), account, name))
     except ApiError as error:

@@ -109,8 +109,10 @@ def _state(job: JobStatus, instances: Instances) -> tuple[str, str]:
         return "deleting", f"Held by {', '.join(job.finalizers)}" if job.finalizers else ""
     if job.completed or (instances and all(instance.succeeded for instance in instances)):
         return "completed", ""
+    if job.is_suspended:
+        return "waiting", "Its queue holds it"
     if unstarted := [pod for pod in instances.live if not pod.started_at]:
-        state = "starting" if job.admitted else "waiting"
+        state = "starting" if job.admitted or all(pod.scheduled_at for pod in unstarted) else "waiting"
         return state, ": ".join(filter(None, (unstarted[0].reason, unstarted[0].message)))
     if instances.running or (job.metadata.get(RETAINED_ANNOTATION) == "service" and not job.instances):
         return "serving" if job.metadata.get(RETAINED_ANNOTATION) == "service" else "running", ""
@@ -120,4 +122,4 @@ def _state(job: JobStatus, instances: Instances) -> tuple[str, str]:
         return "restarting" if job.policy.limit and not job.ended else "failed", why
     if job.admitted:
         return "starting", job.message
-    return "waiting", "The IPU Operator has not answered" if job.phase is JobPhase.UNANSWERED else job.message
+    return "waiting", "Its controller has not answered" if job.phase is JobPhase.UNANSWERED else job.message

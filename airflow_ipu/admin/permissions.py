@@ -75,6 +75,15 @@ ACCELERATOR_NEED = Need(
     "falling back to other accelerators",
     triggerer_verbs=("get", "delete"),
 )
+JOB_NEED = Need(
+    "batch",
+    "jobs",
+    ("create", "get", *WATCH, "patch", "delete"),
+    "accelerator=",
+    triggerer_verbs=("get", *WATCH, "delete"),
+    api_server_verbs=WATCH,
+)
+ACCELERATOR_NEEDS = (ACCELERATOR_NEED, JOB_NEED)
 GIT_SECRET_NEED = Need("", "secrets", ("get",), "Code(secret=...)")
 PROXY_NEED = Need(
     "", "services/proxy", ("get", "create"), "capacity", triggerer_verbs=("get", "create"), api_server_verbs=("get",)
@@ -85,19 +94,26 @@ def needs_of(component: Component, needs: Sequence[Need]) -> list[Need]:
     return [own for need in needs if (own := need.of(component)).verbs]
 
 
+def without_ipus(needs: Sequence[Need]) -> list[Need]:
+    return [need for need in needs if need.group != "graphcore.ai" and need.optional_for != "ipu_priority"]
+
+
 def roles(
-    namespace: str, accounts: Accounts, accelerators: bool, vipu_service: str, git_secrets: Sequence[str] = ()
+    namespace: str, accounts: Accounts, accelerators: bool, vipu_service: str | None, git_secrets: Sequence[str] = ()
 ) -> list[Json]:
-    proxy_namespace, _, proxy = vipu_service.rpartition("/")
+    """`vipu_service` is None for a cluster that has no IPUs."""
+    proxy_namespace, _, proxy = (vipu_service or "").rpartition("/")
+    needs = [*NEEDS, *ACCELERATOR_NEEDS * (accelerators or not vipu_service)]
     documents: list[Json] = []
     for component, its_accounts in accounts.items():
         name = "airflow-ipu" if component is Component.WORKER else f"airflow-ipu-{component.value}"
-        rules = [need.rule() for need in needs_of(component, (*NEEDS, *[ACCELERATOR_NEED] * accelerators))]
+        rules = [need.rule() for need in needs_of(component, needs if vipu_service else without_ipus(needs))]
         if git_secrets and component is Component.WORKER:
             rules.append(GIT_SECRET_NEED.rule() | {"resourceNames": list(git_secrets)})
         documents += _granted(name, namespace, rules, its_accounts)
-        rules = [PROXY_NEED.of(component).rule() | {"resourceNames": [proxy]}]
-        documents += _granted(f"{name}-capacity-{namespace}", proxy_namespace, rules, its_accounts)
+        if vipu_service:
+            rules = [PROXY_NEED.of(component).rule() | {"resourceNames": [proxy]}]
+            documents += _granted(f"{name}-capacity-{namespace}", proxy_namespace, rules, its_accounts)
     return documents
 
 

@@ -173,7 +173,8 @@ COMMANDS = (
                 "metavar": "NAMESPACE/SERVICE:PORT",
                 "help": "if the connection sets vipu_proxy_service",
             },
-            "--accelerators": _switch("also allow plain pods, for fallbacks to other accelerators"),
+            "--accelerators": _switch("also allow Jobs and plain pods, for GPUs, TPUs and CPUs"),
+            "--no-ipus": _switch("for a cluster without the IPU Operator: allow only what accelerator= needs"),
         },
     ),
     Command(

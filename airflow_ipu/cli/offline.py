@@ -45,6 +45,6 @@ def rbac(arguments: Namespace) -> None:
     accounts = accounts_in(arguments, arguments.namespace) or {
         Component.WORKER: [Account(arguments.namespace, "airflow")]
     }
-    proxy = arguments.vipu_proxy_service or DEFAULT_SERVICE
+    proxy = None if arguments.no_ipus else arguments.vipu_proxy_service or DEFAULT_SERVICE
     documents = roles(arguments.namespace, accounts, arguments.accelerators, proxy, arguments.git_secret or ())
     arguments.say(as_yaml(*documents, sort_keys=False, default_flow_style=None), end="")

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.spec.options import Fallback, RestartPolicy
+from airflow_ipu.spec.options import RestartPolicy
 from airflow_ipu.spec.workload import Workload
 
 Json = dict[str, Any]
@@ -73,6 +73,9 @@ class JobStatus:
     finished_at: float | None = None
     # When it counts as gone, though it is still listed.
     gone_at: float | None = None
+    # A queue holds it back, or has stopped its pods to make room.
+    is_suspended: bool = False
+    suspension_changed_at: float | None = None
 
     @property
     def completed(self) -> bool:
@@ -115,6 +118,7 @@ class PodStatus:
     unfinished_init: ContainerStatus | None = None
     labelled: bool = False
     scheduled_at: float | None = None
+    node: str = ""
     status_written_at: float | None = None
     phase: str = ""
     reason: str = ""
@@ -153,7 +157,10 @@ class JobKind(Protocol):
     # What an admitted job has got, and the line that says so.
     waits_for: str
     admitted_text: str
-    # Whether its devices are IPUs that the V-IPU proxy counts.
+    # What runs it, and what to ask if that does not answer.
+    controller: str
+    controller_hint: str
+    # Whether its devices are IPUs that the V-IPU proxy counts. If not, each pod holds its own, on its node.
     uses_partitions: bool
     scalable: bool
     # Whether any Role that the provider has printed may list it.
@@ -161,7 +168,7 @@ class JobKind(Protocol):
     # Whether Kubernetes itself may delete the job, as it does a pod. If not, a deleted job was meant to go.
     evictable: bool
 
-    def build(self, workload: Workload, owner: Owner, choice: Fallback, policy: RestartPolicy) -> Json:
+    def build(self, workload: Workload, owner: Owner, policy: RestartPolicy) -> Json:
         """The object to create, without its name and labels."""
 
     def limit_restarts(self, body: Json, policy: RestartPolicy, left: int) -> None:
@@ -169,6 +176,9 @@ class JobKind(Protocol):
 
     def set_name(self, body: Json, name: str) -> None:
         """Names the object, wherever it mentions its own name."""
+
+    def companions(self, body: Json) -> list[Json]:
+        """What the named job needs beside it, and is to own."""
 
     def pod_template(self, body: Json) -> Json:
         """The part of the object that its pods are made from."""

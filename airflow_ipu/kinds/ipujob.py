@@ -8,9 +8,8 @@ from airflow_ipu.kinds.base import JobPhase, JobStatus, Json, PodStatus, Restart
 from airflow_ipu.kinds.objects import job_metadata, seconds, whole_number
 from airflow_ipu.spec import build
 from airflow_ipu.spec.masking import masked
-from airflow_ipu.spec.naming import Owner, working_containers
-from airflow_ipu.spec.options import Fallback, RestartPolicy
-from airflow_ipu.spec.poplar import JOB_NAME
+from airflow_ipu.spec.naming import JOB_NAME, Owner, working_containers
+from airflow_ipu.spec.options import RestartPolicy
 from airflow_ipu.spec.schema import API_VERSION
 from airflow_ipu.spec.workload import Workload
 
@@ -24,10 +23,11 @@ NUMBER = re.compile(r"-([0-9]{1,4})(?=-|$)")
 class IPUJob:
     name, api_version = "IPUJob", API_VERSION
     waits_for, admitted_text = "a partition", "Partition ready"
+    controller, controller_hint = "the IPU Operator", "Is the IPU Operator installed and running?"
     uses_partitions, scalable, evictable = True, True, False
     is_in_every_role = True
 
-    def build(self, workload: Workload, owner: Owner, choice: Fallback, policy: RestartPolicy) -> Json:
+    def build(self, workload: Workload, owner: Owner, policy: RestartPolicy) -> Json:
         body = build.ipu_job(workload, owner)
         body["spec"]["restartPolicy"] = policy.as_spec()
         return body
@@ -43,6 +43,9 @@ class IPUJob:
         body["metadata"]["name"] = name
         if launcher := body["spec"].get("launcher"):
             launcher["command"] = [word.replace(JOB_NAME, name) for word in launcher["command"]]
+
+    def companions(self, body: Json) -> list[Json]:
+        return []
 
     def pod_template(self, body: Json) -> Json:
         return body["spec"]["workers"]["template"]

@@ -19,9 +19,9 @@ from airflow_ipu.kinds.base import (
     Obstacle,
     PodStatus,
 )
+from airflow_ipu.spec.accelerators import ACCELERATORS, CPU
 from airflow_ipu.spec.masking import secrets_of
 from airflow_ipu.spec.naming import JOB_LABEL, PREFIX
-from airflow_ipu.spec.options import ACCELERATORS, CPU
 
 # A pod on a lost node never confirms that it has stopped, so it counts as stopped this long after it was due to.
 STOP_SLACK = 5
@@ -124,6 +124,7 @@ def read_pod(raw: Json, owner_kinds: Collection[str] = ()) -> PodStatus | None:
         unfinished_init=next(unfinished, None) if inits else None,
         labelled=bool(label),
         scheduled_at=scheduled_at if spec.get("nodeName") else None,
+        node=spec.get("nodeName", ""),
         status_written_at=_status_written_at(raw),
         phase=status.get("phase", ""),
         reason=status.get("reason", ""),
@@ -160,6 +161,12 @@ def obstacle_in(events: Iterable[Json]) -> Obstacle | None:
     newest = max(telling, key=lambda each: (each.get("lastTimestamp") or "", each["metadata"]["name"]), default={})
     is_obstacle = newest.get("type") == "Warning" and newest.get("reason") in OBSTACLE_REASONS
     return Obstacle(newest["reason"], newest.get("message", "")) if is_obstacle else None
+
+
+def refusal_in(events: Iterable[Json]) -> str:
+    """By the newest of a job's events."""
+    newest = max(events, key=lambda each: (each.get("lastTimestamp") or "", each["metadata"]["name"]), default={})
+    return newest.get("message", "") if newest.get("reason") == "FailedCreate" else ""
 
 
 def pods_from_events(events: Iterable[Json], job: JobStatus) -> list[PodStatus]:

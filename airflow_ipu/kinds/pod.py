@@ -6,24 +6,30 @@ from airflow_ipu.kinds.base import JobStatus, Json, PodStatus, Restart, Role
 from airflow_ipu.kinds.objects import STOP_SLACK, devices_of, job_metadata, read_pod
 from airflow_ipu.spec import build
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, Owner, working_containers
-from airflow_ipu.spec.options import Fallback, RestartPolicy
+from airflow_ipu.spec.options import RestartPolicy
+from airflow_ipu.spec.ranks import rank_env
 from airflow_ipu.spec.workload import Workload
 
 
 class Pod:
     name, api_version = "Pod", "v1"
     waits_for, admitted_text = "a node", "Node found"
+    controller, controller_hint = "its node", ""
     uses_partitions, scalable, evictable = False, False, True
     is_in_every_role = True
 
-    def build(self, workload: Workload, owner: Owner, choice: Fallback, policy: RestartPolicy) -> Json:
-        return build.accelerator_pod(workload, choice, owner)
+    def build(self, workload: Workload, owner: Owner, policy: RestartPolicy) -> Json:
+        pod = build.accelerator_pod(workload, owner, rank_env(workload, owner))
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": {}} | pod
 
     def limit_restarts(self, body: Json, policy: RestartPolicy, left: int) -> None:
         """It has no controller to limit."""
 
     def set_name(self, body: Json, name: str) -> None:
         body["metadata"]["name"] = name
+
+    def companions(self, body: Json) -> list[Json]:
+        return []
 
     def pod_template(self, body: Json) -> Json:
         return body
@@ -41,7 +47,7 @@ class Pod:
             self,
             **job_metadata(raw),
             accelerator=accelerator,
-            devices=devices,
+            devices=max(devices, 1),
             containers=tuple(each["name"] for each in working_containers(raw)),
             message=pod.message,
             admitted=pod.scheduled_at is not None,

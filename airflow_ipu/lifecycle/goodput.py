@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from airflow_ipu.kinds.base import JobStatus
@@ -22,9 +21,7 @@ TOGETHER_SECONDS = 5
 
 def usage_of(ref: JobRef, job: JobStatus, history: History, now: float) -> JobUsage:
     instances = Instances(job, history)
-    admissions = Counter(at for at in _admissions(instances, history) if at is not None)
-    counts = itertools.accumulate(count for _, count in sorted(admissions.items()))
-    sizes = [Size(at, count * job.devices) for at, count in zip(sorted(admissions), counts, strict=True)]
+    sizes = _partition_sizes(instances, history) if job.kind.uses_partitions else _pod_sizes(job, history)
     usage = JobUsage(
         uid=job.uid,
         name=job.name,
@@ -40,14 +37,34 @@ def usage_of(ref: JobRef, job: JobStatus, history: History, now: float) -> JobUs
         seen_at=now,
     )
     # A pod's own devices are free once it has ended. A partition is held until its job is deleted.
-    if not job.kind.uses_partitions and (ended_at := end_of(instances)):
+    if not job.kind.uses_partitions and (job.ended or job.kind.evictable) and (ended_at := end_of(instances)):
         return usage.released(ended_at)
     return usage.released(job.deleting_since) if job.deleting_since else usage
 
 
+def _partition_sizes(instances: Instances, history: History) -> list[Size]:
+    return _running_total((at, instances.job.devices) for at in _admissions(instances, history) if at is not None)
+
+
+def _pod_sizes(job: JobStatus, history: History) -> list[Size]:
+    each, placed = job.devices // job.workers, [pod for pod in history.pods.values() if pod.scheduled_at]
+    taken = [(pod.scheduled_at or 0, each) for pod in placed]
+    return _running_total([*taken, *((pod.ended_at, -each) for pod in placed if pod.ended_at)])
+
+
+def _running_total(changes: Iterable[tuple[float, int]]) -> list[Size]:
+    totals, devices = {}, 0
+    for at, change in sorted(changes):
+        totals[at] = devices = devices + change
+    return [Size(at, max(devices, 0)) for at, devices in totals.items()]
+
+
 def end_of(instances: Instances) -> float | None:
     """None while any of the job's work is under way, or yet to start."""
-    if instances.running or not instances or not all(instance.deciding for instance in instances):
+    is_to_come = not all(instance.deciding for instance in instances) or any(
+        pod.preempted for pod in instances.deciding
+    )
+    if instances.running or not instances or is_to_come:
         return None
     return max(pod.ended_at or 0 for pod in instances.deciding)
 
@@ -74,12 +91,24 @@ def times_of(
 def _admissions(instances: Instances, history: History) -> list[float | None]:
     """A job has one time of admission. An instance that had to wait longer is known by its first pod."""
     firsts = [
-        min((pods[0].created_at for pods in instance.roles.values() if pods), default=None) for instance in instances
+        min(
+            (
+                _placed_at(pods[0], instances.job)
+                for pods in instance.roles.values()
+                if pods and _placed_at(pods[0], instances.job)
+            ),
+            default=None,
+        )
+        for instance in instances
     ]
     earliest = min(filter(None, firsts), default=None)
     if earliest is None or history.admitted_at is None:
         return [history.admitted_at for _ in instances]
     return [history.admitted_at if at and at <= earliest + TOGETHER_SECONDS else at for at in firsts]
+
+
+def _placed_at(pod: PodRun, job: JobStatus) -> float:
+    return pod.created_at if job.kind.uses_partitions else pod.scheduled_at or 0
 
 
 @dataclass
@@ -102,14 +131,18 @@ class _Clock:
         earlier = self.wait if isinstance(self.wait, OwnerWait) else None
         best_step = earlier.best_step if earlier else None
         warming_up: Part = "recovering" if earlier and earlier.earlier_seconds else "starting"
+        is_preempted = False
         for pods in instance.each_attempt:
+            if is_preempted:
+                self.spend("queued", max(pod.scheduled_at or pod.ended_at or self.end for pod in pods))
+            is_preempted = any(pod.preempted for pod in pods)
             activity = max((pod.activity for pod in pods), key=lambda each: each.advances)
             self._spend_on_attempt(pods, activity, warming_up, best_step)
             best_step, warming_up = highest(best_step, activity.last.step if activity.last else None), "recovering"
         if instance.succeeded:
             self.going_on = None
         elif not instance.deciding or all(pod.ended for pod in instance.deciding):
-            self.spend(warming_up, self.end)
+            self.spend("queued" if is_preempted else warming_up, self.end)
 
     def _spend_on_attempt(
         self, pods: list[PodRun], activity: Activity, warming_up: Part, best_step: float | None

@@ -45,6 +45,8 @@ class PodRun(Record):
     # Another container than the one whose log is shown, if the pod's state is that one's.
     blocking_container: str = stored_as("held_by", "blocking_container", "")
     labelled: bool = False
+    node: str = ""
+    scheduled_at: float | None = None
     started_at: float | None = None
     stuck_at: float | None = None
     # The one that is running.
@@ -63,6 +65,8 @@ class PodRun(Record):
     ended_at: float | None = None
     # Stopped from outside before it had finished, whatever its exit code.
     cut_short: bool = False
+    # Stopped because its job was suspended, which is neither a failure nor an attempt spent.
+    preempted: bool = False
     # A kubelet that evicts a pod for passing its own disk limit may report a plain exit. Only an event then tells.
     eviction_unchecked: bool = False
     gone: bool = False
@@ -119,6 +123,8 @@ class History(Stored):
     completed_at: float | None = None
     admitted_at: float | None = stored_as("partition_at", "admitted_at", None)
     status_text: str = stored_as("word", "status_text", "")
+    # Why its controller cannot make its pods, from the job's events.
+    refusal: str = ""
     status_since: float = stored_as("word_at", "status_since", 0)
     story: list[Moment] = []
     # As of the newest attempt in the story.
@@ -168,8 +174,9 @@ class History(Stored):
                 name=pod.name, uid=pod.uid, created_at=pod.created_at, instance=instance, worker=worker, decides=decides
             )
         run = self.pods[pod.uid]
-        if pod.scheduled_at:
-            self.admitted_at = min(self.admitted_at or now, pod.scheduled_at)
+        run.node, run.scheduled_at = pod.node or run.node, run.scheduled_at or pod.scheduled_at
+        if pod.scheduled_at and (admitted_at := self._admission_by(run, job)):
+            self.admitted_at = min(self.admitted_at or now, admitted_at)
         if run.vanished:
             run.ended_at, run.gone, run.cause, run.log_read = None, False, None, False
         # What is done to a pod after its end does not change how it ended, or when.
@@ -182,6 +189,22 @@ class History(Stored):
                 run.eviction_unchecked = pod.has_disk_limit and not run.cut_short
             if run.ended or run.stop_asked_at:
                 run.noticed_at = run.noticed_at or now
+
+    def _admission_by(self, run: PodRun, job: JobStatus) -> float | None:
+        """A partition comes before its pods. Devices on nodes are had once each of an instance's pods has a node."""
+        if job.kind.uses_partitions:
+            return run.scheduled_at
+        peers = (pod for pod in self.pods.values() if pod.instance == run.instance and not pod.preempted)
+        times = {pod.worker: pod.scheduled_at for pod in peers if pod.scheduled_at}
+        return max(times.values()) if len(times) == job.workers else None
+
+    def see_suspension(self, job: JobStatus) -> None:
+        changed_at = job.suspension_changed_at or 0
+        for run in self.pods.values() if job.is_suspended or changed_at else ():
+            # A pod that vanished tells no time, but the job was resumed after it had been made.
+            stopped_at = run.stop_asked_at or run.created_at + 1 if run.cut_short or run.vanished else None
+            was_in_time = stopped_at is not None and (job.is_suspended or stopped_at <= changed_at)
+            run.preempted |= was_in_time or (job.is_suspended and not run.ended)
 
     def see_obstacle(self, uid: str, obstacle: Obstacle | None, now: float) -> None:
         run = self.pods[uid]
@@ -221,6 +244,7 @@ def history_from(job: JobStatus, pods: Iterable[PodStatus], now: float) -> Histo
     history.see_job(job, now)
     for pod in pods:
         history.see_pod(pod, job, now)
+    history.see_suspension(job)
     return history
 
 

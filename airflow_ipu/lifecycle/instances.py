@@ -29,7 +29,7 @@ class Instance:
 
     @property
     def attempts(self) -> int:
-        return max(sum(1 + pod.restarts_in_place for pod in pods) for pods in self._deciding_roles)
+        return max(sum(1 + pod.restarts_in_place for pod in pods if not pod.preempted) for pods in self._deciding_roles)
 
     @property
     def each_attempt(self) -> list[list[PodRun]]:
@@ -97,4 +97,11 @@ def first_to_fail(pods: list[PodRun]) -> PodRun:
         at = (pod.stop_asked_at if pod.cut_short else None) or pod.ended_at or 0
         return at, pod.noticed_at or 0, not pod.disruption, not pod.decides
 
-    return min(pods, key=order)
+    first = min(pods, key=order)
+    if first.cause and first.cause.is_symptom:
+        # The rank at fault may take longer to exit than its peers take to notice. A stopped one is not it.
+        at_fault = (
+            pod for pod in pods if (pod.disruption or not pod.cut_short) and not (pod.cause and pod.cause.is_symptom)
+        )
+        return min(at_fault, key=order, default=first)
+    return first

@@ -66,6 +66,8 @@ class Ledger(Stored):
     policy_restarts: int = 0
     infra_restarts: int = 0
     times_turned_away: int = 0
+    # Where a device has failed, or a kubelet has rejected a pod.
+    bad_nodes: list[str] = []
     restarts: int = 0
     ipu_seconds: float = 0
     totals: Totals = Field(default_factory=Totals)
@@ -108,7 +110,7 @@ def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: f
     fresh.ticket = saved.ticket and saved.ticket.beside(saved.ticket.name, None)
     if is_retry:
         fresh.story, fresh.ipu_seconds, fresh.snapshots = saved.story, saved.ipu_seconds, saved.snapshots
-        fresh.began_at = saved.began_at
+        fresh.began_at, fresh.bad_nodes = saved.began_at, saved.bad_nodes
         fresh.restarts, fresh.totals = saved.restarts + bool(saved.ipu_seconds), saved.totals
     return fresh
 

@@ -16,6 +16,7 @@ from airflow_ipu.lifecycle.plan import Choice, Plan, Purpose
 from airflow_ipu.lifecycle.records import Failure, JobRef, Moment, Outcome, Stage
 from airflow_ipu.lifecycle.totals import Totals
 
+NODES_AVOIDED = 16
 SEQUELS = {
     "policy": "Submitting the job again, under its restart policy",
     "infrastructure": "Submitting the job again, as an infrastructure restart",
@@ -252,6 +253,8 @@ def _end_job(step: Step, outcome: Outcome) -> None:
     ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
     ledger.note_usage(outcome.usage)
     failure = judged(outcome.failure, ledger, plan)
+    if failure and failure.bad_node:
+        ledger.bad_nodes = [*ledger.bad_nodes, failure.bad_node][-NODES_AVOIDED:]
     sequel = sequel_to(failure, ledger, plan)
     step.ending = (outcome, sequel)
     if failure and sequel != "conclude":

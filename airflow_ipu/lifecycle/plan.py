@@ -108,6 +108,8 @@ class Plan:
         choice.kind.limit_restarts(body, self.policy, ledger.restarts_left(self.policy))
         if snapshot := choice.snapshot_in(ledger):
             delivery.set_source(choice.kind.pod_template(body), snapshot, name)
+        if ledger.bad_nodes:
+            build.avoid_nodes(choice.kind.pod_template(body), ledger.bad_nodes)
         if self.batch:
             shards.set_round(choice.kind.pod_template(body), naming.digest(ledger.began_at), ledger.owner.try_number)
         metadata = body["metadata"]
@@ -183,17 +185,21 @@ def plan_workload(
         )
 
     def choice_of(variant: Workload, asked: Fallback, number: int) -> Choice:
-        kind = kind_for(asked)
+        kind = kind_for(variant, workload)
         if kind.uses_partitions:
             check_ipus(variant.ipus, max_ipus)
+        elif variant.port and (number == 0 or variant.instances > 1 or variant.workers > 1 or variant.placement.queue):
+            raise InvalidSpec("accelerator: a service runs on IPUs, and can fall back only to one plain pod")
+        elif number == 0 and options.ipu_priority is not None:
+            raise InvalidSpec("ipu_priority: is only for IPUs; with an accelerator, use Placement(queue=...)")
         return Choice(
             kind,
-            kind.build(variant, owner, asked, policy),
+            kind.build(variant, owner, policy),
             asked.kubernetes_conn_id or conn_id,
             # Another connection has its own default namespace.
             asked.namespace or (None if asked.kubernetes_conn_id else namespace),
-            accelerator=asked.accelerator or "ipu",
-            devices=variant.ipus if kind.uses_partitions else asked.devices,
+            accelerator=variant.accelerator or "ipu",
+            devices=variant.device_count,
             instances=variant.instances,
             folders=build.environment(variant, owner)[1],
             claim=variant.storage.claim if variant.storage else None,
@@ -214,7 +220,7 @@ def plan_workload(
         Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime) if workload.port else None
     )
     # A launcher's ranks run in other pods, whose result files are never read.
-    in_log = workload.workers > 1 or any((fallback.workers or 1) > 1 for fallback in workload.fallback)
+    in_log = any(variant.poprun and variant.workers > 1 for variant in variants)
     warnings = [HIDDEN_FAILURES] if any(hides_failures(variant.command) for variant in variants) else []
     plan = Plan(choices, options, policy, workload.name, serving, in_log or workload.is_function, warnings=warnings)
     if workload.shards is not None:

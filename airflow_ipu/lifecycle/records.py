@@ -70,6 +70,9 @@ class Failure(Record):
     exit_code: int | None = None
     reason: str | None = None
     last_lines: list[str] = []
+    bad_node: str | None = None
+    # It only shows that another rank has failed.
+    is_symptom: bool = False
     # The job will start nothing more by itself.
     may_be_kept: bool = stored_as("at_rest", "may_be_kept", False)
 

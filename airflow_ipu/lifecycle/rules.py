@@ -1,12 +1,12 @@
-"""Whose fault a failed pod is: the built-in failure rules, and matching."""
+"""Whose fault a failed pod is: matching the failure rules."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from airflow_ipu.lifecycle.history import PodRun
+from airflow_ipu.lifecycle.default_rules import DEFAULT_FAILURE_RULES
+from airflow_ipu.lifecycle.history import STARTING, PodRun
 from airflow_ipu.lifecycle.patterns import PatternTooSlow, search
 from airflow_ipu.lifecycle.records import Failure
 from airflow_ipu.spec import delivery
@@ -14,62 +14,6 @@ from airflow_ipu.spec.options import FailureRule, is_listed
 
 LINES_SHOWN = 20
 MPI_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>: ?")
-
-
-def _rule(action: str, advice: str, **conditions: Any) -> FailureRule:
-    return FailureRule.model_construct(action=action, advice=advice, **conditions)  # type: ignore[arg-type]
-
-
-DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
-    _rule("fail", "Check the image's name.", reasons=["InvalidImageName", "ErrImageNeverPull"]),
-    _rule(
-        "fail",
-        "Check the command against the image.",
-        reasons=["StartError"],
-        log_pattern=r"executable file not found|no such file or directory|argument list too long",
-    ),
-    _rule("retry", "The pod ran past its activeDeadlineSeconds.", reasons=["DeadlineExceeded"]),
-    _rule("retry", "The pod ran out of host memory. Raise host=Host(memory=...).", reasons=["OOMKilled"]),
-    _rule(
-        "retry",
-        "The pod wrote more to its node's disk than its own limit allows. Raise the limit, or write to storage.",
-        reasons=["Evicted"],
-        log_pattern=r"ephemeral local storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir vol",
-    ),
-    _rule("restart", "The pod was stopped from outside.", reasons=["Disrupted", "ContainerStatusUnknown"]),
-    _rule(
-        "fail",
-        "The model does not fit on the IPUs' tiles, so compiling it again cannot help. Lower the micro batch size, "
-        "recompute activations, use float16, or pipeline it over more IPUs. profile=True shows what takes memory.",
-        log_pattern=r"Out of memory on tile \d+|Cannot fit all variable data onto one or more tiles"
-        r"|graph_memory_allocation_error|OutOfMemoryException|Out of memory, the graph profile is available"
-        r"|Memory allocation error :",
-    ),
-    _rule(
-        "fail",
-        "The program asks for another number of IPUs than the job has. Check ipus.",
-        log_pattern=r"No device found on the system with \d+ IPUs|Unsupported number of IPUs requested"
-        r"|No device matches the requested configuration",
-    ),
-    # TensorFlow names a recovery action for application errors too, so these come before the recoverable ones.
-    _rule("retry", "Poplar reports an error in the program.", log_pattern=r"application_runtime_error"),
-    _rule(
-        "retry",
-        "Poplar reports a fault that a reset is not known to cure. Tell the cluster's administrator.",
-        log_pattern=r"unrecoverable_runtime_error|UnrecoverableError|unknown_runtime_error",
-    ),
-    _rule(
-        "restart",
-        "Poplar reports a recoverable hardware fault.",
-        log_pattern=r"recoverable_runtime_error|\bRecoverableError|Recovery action required:",
-    ),
-    _rule(
-        "retry",
-        "The program could not attach to its IPUs. Check that it does not ask for them twice.",
-        log_pattern=r"Failed to acquire (\d+ IPU|device)|(Failed to|Could not) attach to device"
-        r"|find an available device",
-    ),
-)
 
 
 def diagnose(
@@ -98,6 +42,9 @@ def diagnose(
         what = f"was stopped ({reason})" if pod.ended and pod.started_at else f"cannot start ({reason})"
     which = f" (container {pod.blocking_container})" if pod.blocking_container else ""
     detail = f": {pod.message.strip().rstrip('.')[-500:]}" if pod.message.strip() else ""
+    was_rejected = (
+        pod.cut_short and bool(pod.reason) and not (pod.started_at or pod.stop_asked_at or pod.reason in STARTING)
+    )
     return Failure(
         code="job_failed",
         message=" ".join(
@@ -108,6 +55,8 @@ def diagnose(
         exit_code=pod.exit_code,
         reason=reason,
         last_lines=list(tail[-LINES_SHOWN:]),
+        bad_node=pod.node if pod.node and (was_rejected or (rule and rule.avoid_node)) else None,
+        is_symptom=rule is not None and rule.is_symptom,
     )
 
 

@@ -7,40 +7,23 @@ observer never fails a job that met its deadline.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from airflow_ipu.kinds import KINDS
-from airflow_ipu.kinds.base import JobPhase, JobStatus, Restart
+from airflow_ipu.kinds.base import JobStatus, Restart
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle import waits, watchdog
+from airflow_ipu.lifecycle.admission import before_admission, starting_of, stopping_of, suspended, waiting_for_nodes
 from airflow_ipu.lifecycle.goodput import times_of
 from airflow_ipu.lifecycle.history import STARTING, History, PodRun
 from airflow_ipu.lifecycle.instances import Instances, first_to_fail
-from airflow_ipu.lifecycle.records import Code, Failure, Stage
+from airflow_ipu.lifecycle.pending import SHORT_GRACE, Pending, Reached, Verdict, within
+from airflow_ipu.lifecycle.records import Failure
 from airflow_ipu.lifecycle.rules import diagnose
 from airflow_ipu.lifecycle.waits import JobWait, RunWait
-from airflow_ipu.spec import delivery
 
 # How long the garbage collector may take to act on a deleted job's pods.
 COLLECTOR_LAG = 30
-# How long a controller gets to show its hand where no restart is due.
-SHORT_GRACE = 10
-
-
-@dataclass(frozen=True)
-class Pending:
-    stage: Stage
-    reason: str = ""
-    # When to look again, even if nothing has changed.
-    until: float = math.inf
-
-
-@dataclass(frozen=True)
-class Reached:
-    seen_to_end: bool = True
-
-
-Verdict = Pending | Reached | Failure
 
 
 def assess(job: JobStatus | None, history: History, wait: JobWait, now: float, *, exists: bool = True) -> Verdict:
@@ -82,8 +65,10 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
     verdict = (
         (isinstance(wait, RunWait) and _hopeless(instances, history, wait))
         or _batch_goes_on(instances, wait)
+        or suspended(job, history, wait, now)
         or (isinstance(wait, RunWait) and _after_failure(instances, history, wait, now))
-        or _before_admission(job, history, wait, now)
+        or waiting_for_nodes(instances, history, wait, now)
+        or before_admission(job, history, wait, now)
         or _under_way(instances, history, wait, now)
     )
     if isinstance(verdict, Pending) and isinstance(wait, RunWait):
@@ -104,15 +89,6 @@ def _watched(pending: Pending, instances: Instances, history: History, wait: Run
             return Failure(code="run_timeout", action="fail", message=message)
         until = min(until, now + max(left, 0.5))
     return replace(pending, until=until)
-
-
-def _within(pending: Pending, start: float, limit: float | None, now: float, code: Code, message: str) -> Verdict:
-    """A timeout: pending until `limit` seconds after `start`, and then a failure."""
-    if limit is None:
-        return pending
-    if now >= start + limit:
-        return Failure(code=code, message=message.replace("{limit}", f"{limit:g} s", 1))
-    return replace(pending, until=min(pending.until, start + limit))
 
 
 def _success(instances: Instances) -> Reached | None:
@@ -180,6 +156,8 @@ def _failed_pods(instances: Instances, wait: RunWait) -> list[PodRun]:
         instance for instance in unfinished if is_service or not (instance.deciding and instance.may_have_succeeded)
     ]
     pods = [pod for instance in failed for pod in instance.latest if went_wrong(pod, wait)]
+    if not instances.job.ended and any(pod.preempted for pod in instances.latest):
+        return [pod for pod in pods if not pod.preempted]
     if pods or instances.running or not (instances.job.ended or all(instance.latest for instance in instances)):
         return pods
     return [pod for instance in unfinished for pod in instance.latest if went_wrong(pod, wait)]
@@ -189,7 +167,7 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
     job, grace = instances.job, wait.timeouts.restart_grace
     if failed := _failed_pods(instances, wait):
         # Whatever is being stopped may still be writing its checkpoint, and may be the real cause.
-        if stopping := _stopping(instances.live, "restarting"):
+        if stopping := stopping_of(instances.live, "restarting"):
             return stopping
         pod = first_to_fail(failed)
         cause, failed_at = _cause(pod, job, wait), max(each.ended_at or 0 for each in (*failed, *instances.deciding))
@@ -212,82 +190,28 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         Restart.UNDER_WAY: max(grace, wait.timeouts.pod_start or 0),
     }[restart]
     if now < failed_at + allowed:
-        return Pending("restarting", "Waiting for the IPU Operator to restart the job", failed_at + allowed)
+        return Pending("restarting", f"Waiting for {job.kind.controller} to restart the job", failed_at + allowed)
+    if cause.is_symptom and instances.running and now < failed_at + SHORT_GRACE:
+        return Pending("restarting", "Waiting for the rank at fault to end", failed_at + SHORT_GRACE)
     return cause.model_copy(update={"may_be_kept": not instances.running and restart is not Restart.UNDER_WAY})
-
-
-def _before_admission(job: JobStatus, history: History, wait: JobWait, now: float) -> Verdict | None:
-    if history.admitted_at:
-        return None
-    if job.phase is JobPhase.UNANSWERED:
-        message = f"Nothing has answered {wait.job} in {{limit}}. Is the IPU Operator installed and running?"
-        return _within(
-            Pending("submitted"), job.created_at, wait.timeouts.controller, now, "controller_timeout", message
-        )
-    why = f": {job.message.rstrip('.')}" if job.message else ""
-    pending = Pending("waiting", f"Waiting for {job.kind.waits_for}{why}")
-    message = f"After {{limit}}, {wait.job} is still waiting for {job.kind.waits_for}{why}."
-    verdict = _within(pending, wait.since, wait.timeouts.partition, now, "partition_timeout", message)
-    if isinstance(verdict, Pending) and job.ended:
-        limit = min(wait.timeouts.restart_grace * 2 ** _times_turned_away(wait), SHORT_GRACE)
-    elif isinstance(verdict, Pending) and job.phase is JobPhase.UNKNOWN and isinstance(wait, waits.OwnerWait):
-        # It may mean "failed" or "on its way". The job's own task can queue it again, and waits longer each time.
-        limit = wait.timeouts.restart_grace * 2 ** _times_turned_away(wait)
-    else:
-        return verdict
-    message = f"{wait.job} is {job.status_text} without ever having had a partition{why}."
-    return _within(verdict, history.status_since, limit, now, "turned_away", message)
-
-
-def _times_turned_away(wait: JobWait) -> int:
-    return min(wait.times_turned_away, 10) if isinstance(wait, waits.OwnerWait) else 0
-
-
-def _stopping(pods: list[PodRun], stage: Stage) -> Pending | None:
-    due = [pod.stop_due_at for pod in pods if pod.stop_due_at]
-    return Pending(stage, until=min(due) + STOP_SLACK) if due else None
-
-
-def _starting(pods: list[PodRun], since: float, wait: JobWait, now: float) -> Verdict | None:
-    """`since`: no pod could have started earlier."""
-    waiting = [pod for pod in pods if pod.started_at is None]
-    if not waiting:
-        return None
-    pod = min(waiting, key=lambda pod: (not pod.is_stuck, not (pod.message or pod.obstacle), pod.created_at))
-    reason, detail = pod.obstacle or (pod.reason, pod.message)
-    if pod.init_container:
-        detail = f"Its init container {pod.init_container} is running"
-    why = ": ".join(filter(None, (reason, detail))).rstrip(".")
-    if "subPath" in detail:
-        why += '. If storage is on NFS that denies root, use Storage(folders_made_by="pod")'
-    pending = Pending("starting", f"Pod {pod.name} has not started: {why}" if detail else "")
-    if pod.init_container == delivery.INIT_CONTAINER:
-        pending = Pending("starting", "Preparing the code")
-    message = f"After {{limit}}, pod {pod.name} has not started. {why}"
-    verdict = _within(pending, max(pod.created_at, since), wait.timeouts.pod_start, now, "start_timeout", message)
-    if isinstance(verdict, Pending) and pod.stuck_at and pod.is_stuck:
-        verdict = _within(verdict, pod.stuck_at, wait.timeouts.pod_error, now, "start_timeout", message)
-    if isinstance(verdict, Failure):
-        return verdict.model_copy(update={"pod": pod.name, "reason": reason})
-    return verdict
 
 
 def _under_way(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict:
     job, admitted_at, timeouts = instances.job, history.admitted_at or 0, wait.timeouts
-    if verdict := _stopping(instances.live, "running") or _starting(instances.live, admitted_at, wait, now):
+    if verdict := stopping_of(instances.live, "running") or starting_of(instances.live, admitted_at, wait, now):
         return verdict
     if not instances.running:
         last_change = max((pod.ended_at or pod.started_at or 0 for pod in instances.latest), default=admitted_at)
         if instances.deciding and not all(instance.latest for instance in instances):
             message = f"After {{limit}}, the other instances of {wait.job} have not started."
             pending = Pending("waiting", "Waiting for the other instances' partitions")
-            return _within(pending, last_change, timeouts.partition, now, "start_timeout", message)
+            return within(pending, last_change, timeouts.partition, now, "start_timeout", message)
         message = f"After {{limit}}, {wait.job} has its partition but no pod to run ({job.status_text}: {job.message})."
-        return _within(Pending("starting"), last_change, timeouts.pod_start, now, "start_timeout", message)
+        return within(Pending("starting"), last_change, timeouts.pod_start, now, "start_timeout", message)
     if isinstance(wait, waits.ServiceReady):
         count = f"{_ready(instances)} of {len(instances)} instances are ready"
         message = f"After {{limit}}, {count} in {wait.job}. Does the server listen on its port, on all addresses?"
-        return _within(Pending("running", count), admitted_at, timeouts.ready, now, "start_timeout", message)
+        return within(Pending("running", count), admitted_at, timeouts.ready, now, "start_timeout", message)
     if awaited := next((pod.blocking_container for pod in instances.running if pod.blocking_container), None):
         return Pending(
             "running", f"Waiting for the container {awaited} too. If it is a sidecar, name the job's own main"
@@ -301,12 +225,12 @@ def _scaling(job: JobStatus, history: History, wait: waits.JobScaled, now: float
     wanted, ready = wait.instances * job.workers, sum(pod.ready for pod in live)
     if ready == wanted == len(live):
         return Reached()
-    change = _starting(live, wait.since, wait, now) or _stopping(live, "waiting") or Pending("waiting")
+    change = starting_of(live, wait.since, wait, now) or stopping_of(live, "waiting") or Pending("waiting")
     if not isinstance(change, Pending):
         return change
     count = f"{ready} instances are ready, of {wanted} wanted" + (f". {change.reason}" if change.reason else "")
     message = f"After {{limit}}, {count} ({wait.job}: {job.message})."
-    return _within(
+    return within(
         Pending("waiting", count, change.until), wait.since, wait.timeouts.ready, now, "start_timeout", message
     )
 
@@ -317,7 +241,7 @@ def _job_going(job: JobStatus, wait: waits.JobGone, now: float) -> Verdict:
     holder = f"the finalizer {', '.join(job.finalizers)}" if job.finalizers else "its node"
     pending = Pending("waiting", f"Waiting for {wait.job} to go; it is held by {holder}", job.gone_at or math.inf)
     message = f"After {{limit}}, the deleted {wait.job} is still held by {holder}, so its IPUs may not be free."
-    return _within(pending, wait.since, wait.timeouts.deletion, now, "deletion_timeout", message)
+    return within(pending, wait.since, wait.timeouts.deletion, now, "deletion_timeout", message)
 
 
 def _pods_going(history: History, wait: waits.JobGone, now: float) -> Verdict:

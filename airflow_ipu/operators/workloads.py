@@ -1,4 +1,4 @@
-"""Operators that build their IPUJob from an image and a command."""
+"""Operators that build their job from an image and a command."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from airflow_ipu.operators.pool import check_mapped, claim_pool, pool_arguments
 from airflow_ipu.operators.running import IPURunOperator
 from airflow_ipu.operators.screening import revealed
 from airflow_ipu.operators.templating import is_known
+from airflow_ipu.spec.accelerators import IPU
 from airflow_ipu.spec.code import Code
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import Fallback, Host, Mount, Placement, PopRun, RunOptions, Storage
 from airflow_ipu.spec.validation import InvalidSpec, plain_data, validated
-from airflow_ipu.spec.workload import Workload
+from airflow_ipu.spec.workload import Workload, check_not_given
 
 if TYPE_CHECKING:
     from airflow_ipu.lifecycle.plan import Plan
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 STAND_INS = {"image": "image", "command": ["command"], "storage": {"claim": "claim"}, "port": 1}
 # Each of these is checked against the others, so one that is unknown puts off the check of poprun's arithmetic.
 ARITHMETIC = {"ipus", "workers", "poprun"}
+# Whether these fit together is known only once the device is.
+DEVICES = {"accelerator", "devices", "workers", "placement", "fallback"}
 
 
 def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
@@ -38,6 +41,8 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
     unknown = {name for name, value in arguments.items() if not is_known(value)}
     if unknown & ARITHMETIC:
         unknown |= {"workers", "poprun", "fallback"}
+    if "accelerator" in unknown or (arguments.get("accelerator") and unknown & {"devices", "workers"}):
+        unknown |= DEVICES
     known = {name: value for name, value in arguments.items() if name not in unknown and value is not None}
     known |= {name: value for name, value in STAND_INS.items() if name in unknown}
     # A file is read only on the worker.
@@ -53,7 +58,7 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
 class IPUWorkloadOperator(IPURunOperator):
     template_fields: Sequence[str] = (
         *("image", "command", "code", "ipus", "env", "poprun", "storage", "profile", "host", "placement", "mounts"),
-        *("pod_template", "fallback", "interactive_ttl", *IPURunOperator.template_fields),
+        *("accelerator", "devices", "pod_template", "fallback", "interactive_ttl", *IPURunOperator.template_fields),
     )
 
     def __init__(
@@ -62,7 +67,9 @@ class IPUWorkloadOperator(IPURunOperator):
         image: str,
         command: str | Sequence[Any] | EllipsisType | None = ...,
         code: Code | dict[str, Any] | str | os.PathLike[str] | None = None,
-        ipus: int | str = 1,
+        ipus: int | str | EllipsisType | None = ...,
+        accelerator: str | None = None,
+        devices: int | str | None = None,
         env: Mapping[str, Any] | Sequence[Any] | None = None,
         poprun: PopRun | dict[str, Any] | None = None,
         storage: Storage | dict[str, Any] | None = None,
@@ -80,7 +87,9 @@ class IPUWorkloadOperator(IPURunOperator):
         self.image = image
         self.command = None if command is ... else command
         self.code = plain_data(code)
-        self.ipus = ipus
+        self.ipus = 1 if ipus is ... or (ipus is None and accelerator) else ipus
+        self.accelerator = accelerator
+        self.devices = devices
         self.env = plain_data(env)
         self.poprun = plain_data(poprun)
         self.storage = plain_data(storage)
@@ -95,6 +104,7 @@ class IPUWorkloadOperator(IPURunOperator):
         # A mapped task is built from rendered values, so there None is what an upstream task gave.
         has_command = command is not ... and (command is not None or internals.is_unmapped(self))
         self._given = ["command"] * has_command + ["code"] * (code is not None)
+        self._only_for_ipus = {"ipus": ipus not in (..., None), "ipu_pool": ipu_pool}
 
     @classmethod
     def _own_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -122,6 +132,8 @@ class IPUWorkloadOperator(IPURunOperator):
         for name in ("ipus", "workers", "instances", "port", *self._given):
             if arguments.get(name, 1) is None:
                 raise InvalidSpec(f"{name}: is None; give a value")
+        if is_known(self.accelerator) and str(self.accelerator).lower() not in ("none", IPU):
+            check_not_given(self._only_for_ipus, "is only for IPUs; with an accelerator, give devices, and not this")
         return arguments
 
     def _check(self) -> None:
@@ -150,7 +162,13 @@ def check_partial(arguments: Mapping[str, Any], serving: bool = False) -> None:
     later = "{{ mapped }}"
     workload = {name: plain_data(arguments.get(name, later)) for name in Workload.model_fields}
     workload["port"] = arguments.get("port", later) if serving else None
-    workload["workers"], workload["is_function"] = arguments.get("workers", 1), False
+    workload["workers"] = arguments.get("workers", later if arguments.get("accelerator") else 1)
+    workload["is_function"] = False
+    # IPUs may be mapped only where there is no accelerator, and an accelerator only where there are no IPUs.
+    if arguments.get("accelerator"):
+        workload |= {name: plain_data(arguments.get(name)) for name in ("ipus", "poprun")}
+    elif arguments.keys() & {"ipus", "poprun"}:
+        workload["accelerator"] = None
     options = {name: plain_data(arguments.get(name, later)) for name in RunOptions.model_fields}
     known = {name: value for name, value in options.items() if value is not None and is_known(value)}
     check_known(workload, validated(RunOptions, known))

@@ -52,10 +52,13 @@ async def shared(key: Hashable, make: Callable[[], C]) -> AsyncIterator[C]:
             await asyncio.shield(thing.close())
 
 
+def _root_of(api_version: str) -> str:
+    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+
+
 def collection(namespace: str, kind: str) -> str:
-    version = KINDS[kind].api_version if kind in KINDS else "v1"
-    group = f"/apis/{version}" if "/" in version else f"/api/{version}"
-    return f"{group}/namespaces/{quote(namespace, safe='')}/{kind.lower()}s"
+    root = _root_of(KINDS[kind].api_version if kind in KINDS else "v1")
+    return f"{root}/namespaces/{quote(namespace, safe='')}/{kind.lower()}s"
 
 
 def path_of(job: JobRef) -> str:
@@ -107,7 +110,7 @@ class Cluster:
         try:
             return [status async for raw in found if (status := KINDS[like.kind].status(raw))]
         except ApiError as error:
-            if not _is_out_of_use(error, like.kind):
+            if not await self._is_out_of_use(error, like.kind):
                 raise
             return []
 
@@ -116,9 +119,22 @@ class Cluster:
         try:
             await self.client.request("GET", collection(namespace, kind), {"limit": 1}, patience=0)
         except ApiError as error:
-            if not _is_out_of_use(error, kind):
+            if not await self._is_out_of_use(error, kind):
                 raise
             return False
+        return True
+
+    async def _is_out_of_use(self, error: ApiError, kind: str) -> bool:
+        if error.status != 403 or error.transient:
+            return error.status == 404
+        # Permissions are checked first, so a kind that the cluster lacks may be refused as well.
+        return not (kind in KINDS and KINDS[kind].is_in_every_role and await self.serves(KINDS[kind]))
+
+    async def serves(self, kind: JobKind) -> bool:
+        try:
+            await self.client.request("GET", _root_of(kind.api_version))
+        except ApiError as error:
+            return error.status != 404
         return True
 
     async def history_of(self, job: JobRef, status: JobStatus, patience: float | None = None) -> History:
@@ -177,14 +193,10 @@ class Clusters(contextlib.AsyncExitStack):
         return conn_id in self._configs and self._configs[conn_id].is_defined
 
 
-def _is_out_of_use(error: ApiError, kind: str) -> bool:
-    is_in_every_role = kind in KINDS and KINDS[kind].is_in_every_role
-    return error.status == 404 or (error.status == 403 and not error.transient and not is_in_every_role)
-
-
 def explain(error: KubeError) -> str:
     if isinstance(error, ApiError) and error.status == 404 and "ipujobs" in str(error) and not error.no_such_object:
         return f"The cluster has no IPUJob resource. Is the IPU Operator installed? ({error})"
     if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
-        return f"{error.message}. `airflow-ipu rbac` prints the Role that is needed."
+        flag = " --accelerators" * ('"jobs"' in error.message)
+        return f"{error.message}. `airflow-ipu rbac{flag}` prints the Role that is needed."
     return str(error)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import re
 
+from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime import accounting, services
 from airflow_ipu.runtime.accounting import Account
 from airflow_ipu.runtime.cluster import Cluster, path_of
-from airflow_ipu.spec.naming import SERVICE_LABEL
+from airflow_ipu.spec.naming import JOB_LABEL, SERVICE_LABEL
+
+_IS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 async def locate(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus | None]:
     """The job, where a bare name may also be that of the Service in front of it."""
+    if job.uid is None and (other := await _of_another_kind(cluster, job)):
+        return other
     status = await cluster.find(job)
     if status is None and job.uid is None:
         try:
@@ -28,6 +34,16 @@ async def locate(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus | Non
             job = job.model_copy(update={"name": name, "kind": kind})
             status = await cluster.find(job)
     return job.beside(job.name, status.uid) if status else job, status
+
+
+async def _of_another_kind(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus] | None:
+    """A bare name is taken for an IPUJob's, unless one of our jobs of another kind has it."""
+    for kind in KINDS.keys() - {job.kind} if job.kind == JobRef.model_fields["kind"].default else ():
+        like = job.model_copy(update={"kind": kind})
+        for status in await cluster.labelled(like, f"{JOB_LABEL}={job.name}") if _IS_LABEL.fullmatch(job.name) else ():
+            if status.name == job.name:
+                return like.beside(job.name, status.uid), status
+    return None
 
 
 async def url_of(cluster: Cluster, job: JobRef, status: JobStatus) -> str | None:

@@ -16,9 +16,10 @@ from airflow_ipu.lifecycle.goodput import end_of, times_of, usage_of
 from airflow_ipu.lifecycle.history import History, PodRun
 from airflow_ipu.lifecycle.instances import Instance, Instances
 from airflow_ipu.lifecycle.output import result_of
+from airflow_ipu.lifecycle.pending import Pending, Reached, Verdict
 from airflow_ipu.lifecycle.records import LARGE_RESULT, NO_CONNECTION, Failure, Outcome
 from airflow_ipu.lifecycle.rules import LINES_SHOWN, diagnose
-from airflow_ipu.lifecycle.verdict import Pending, Reached, Verdict, assess, went_wrong
+from airflow_ipu.lifecycle.verdict import assess, went_wrong
 from airflow_ipu.runtime.capacity import await_capacity
 from airflow_ipu.runtime.checker import LogChecker
 from airflow_ipu.runtime.cluster import Cluster, Clusters, NoConnection, explain
@@ -145,6 +146,7 @@ class _Follower:
         while self.seen.job and not isinstance(self.wait, waits.JobGone):
             await self._in_time(self.seen.check_for_evictions())
             self.history.see_time(time.time())
+            self.history.see_suspension(self.seen.job)
             tell_news(self.log, self.history, Instances(self.seen.job, self.history), self.wait)
             if not (isinstance(self.wait, waits.RunWait) and await self._read_a_log(self.wait)):
                 break
@@ -167,7 +169,7 @@ class _Follower:
         """Follows the pods that run. Returns whether it has dealt with one that had ended."""
         assert self.seen.job
         for pod in self.history.pods.values():
-            if went_wrong(pod, wait) and not pod.cause:
+            if went_wrong(pod, wait) and not (pod.cause or (pod.preempted and pod.cut_short)):
                 await self._finish_log(pod, wait)
                 tail = await self._log_of(pod, wait).last_lines()
                 cause = await _diagnose(pod, tail, wait, self.seen.job)

@@ -69,6 +69,7 @@ class Monitor:
                 pod.activity.alarm = Failure(
                     code="job_failed", action=rule.action, reason="LogPattern", pod=pod.name, message=message.strip()
                 )
+                pod.activity.alarm.bad_node = pod.node if rule.avoid_node else None
                 return self._wake()
 
     def _values_in(self, text: str) -> Values | None:

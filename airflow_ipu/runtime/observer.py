@@ -9,7 +9,7 @@ import time
 
 from airflow_ipu.kinds import KINDS, POD, Observed, observe
 from airflow_ipu.kinds.base import JobStatus, Json, PodStatus
-from airflow_ipu.kinds.objects import obstacle_in, pods_from_events
+from airflow_ipu.kinds.objects import obstacle_in, pods_from_events, refusal_in
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.kube.informer import Change
 from airflow_ipu.lifecycle import waits
@@ -119,19 +119,31 @@ class Observer:
         """A volume that cannot be mounted shows only in events. They are polled, for pods that are slow to start."""
         first = (time.time() + FIRST_EVENT_PAUSE, FIRST_EVENT_PAUSE)
         slow = (uid for uid, pod in self._history.pods.items() if pod.waits_silently)
-        self._event_reads = {uid: self._event_reads.get(uid, first) for uid in slow}
+        podless = [self.job.uid] if self.job and self._lacks_pods(self.job) else []
+        self._event_reads = {uid: self._event_reads.get(uid, first) for uid in (*slow, *podless)}
         return min((due for due, _ in self._event_reads.values()), default=math.inf)
+
+    def _lacks_pods(self, job: JobStatus) -> bool:
+        """Kubernetes' own controller says only in events why it cannot make a pod."""
+        is_due = not (job.kind.uses_partitions or job.is_suspended or job.ended)
+        return is_due and len(Instances(job, self._history).latest) < job.instances * job.workers
 
     async def read_obstacles(self, *, at_once: bool = False) -> None:
         for uid, (due, pause) in list(self._event_reads.items()):
             if at_once or due <= time.time():
                 with contextlib.suppress(KubeError):
-                    obstacle = obstacle_in(await self._events_of(uid, patience=0))
-                    if obstacle and self.job:
-                        obstacle = obstacle._replace(message=masked(obstacle.message, self.job.secrets))
-                    self._history.see_obstacle(uid, obstacle, time.time())
+                    self._see_events(uid, await self._events_of(uid, patience=0))
                 pause = min(2 * pause, LONGEST_EVENT_PAUSE)
                 self._event_reads[uid] = (time.time() + pause, pause)
+
+    def _see_events(self, uid: str, events: list[Json]) -> None:
+        secrets = self.job.secrets if self.job else ()
+        if uid not in self._history.pods:
+            self._history.refusal = masked(refusal_in(events), secrets)
+        else:
+            obstacle = obstacle_in(events)
+            obstacle = obstacle and obstacle._replace(message=masked(obstacle.message, secrets))
+            self._history.see_obstacle(uid, obstacle, time.time())
 
     async def check_for_evictions(self) -> None:
         while pod := next((pod for pod in self._history.pods.values() if pod.eviction_unchecked), None):

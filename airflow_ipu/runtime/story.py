@@ -48,7 +48,8 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
     if len(instances.deciding) == instances.attempts == 1 and instances.running and instances.restarts:
         once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
     for pod in sorted(history.pods.values(), key=lambda pod: pod.decides):
-        if pod.cause and (pod.decides or _is_at_fault(pod, instances)):
+        is_alone = pod.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
+        if pod.cause and not pod.preempted and (is_alone or _is_at_fault(pod, instances)):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
     if newest and (newest.started_at or newest.exit_code is not None) and f"{newest.uid} began" not in history.told:
@@ -65,6 +66,6 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
 
 
 def _is_at_fault(worker: PodRun, instances: Instances) -> bool:
-    """A launcher's sleeping workers are removed with every restart, which is no news."""
+    """An instance's other workers are stopped with every restart, which is no news."""
     ended = [pod for pod in instances.latest if pod.ended and (pod.instance == worker.instance or not pod.succeeded)]
     return bool(ended) and first_to_fail(ended) is worker

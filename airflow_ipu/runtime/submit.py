@@ -16,7 +16,7 @@ from airflow_ipu.lifecycle.ownership import owner_in
 from airflow_ipu.lifecycle.plan import Choice, Plan
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime import services
-from airflow_ipu.runtime.cluster import Cluster, collection, explain
+from airflow_ipu.runtime.cluster import Cluster, collection, explain, owner_reference
 from airflow_ipu.spec.masking import Redact, masked, secrets_of
 from airflow_ipu.spec.naming import RETAINED_ANNOTATION, TASK_LABEL, Owner
 from airflow_ipu.spec.validation import InvalidSpec
@@ -63,6 +63,17 @@ async def create(
     if status and its_owner and owner.continues(its_owner) and not status.deleting_since:
         return actions.Created(status.uid, usage_of(job, status, History(), status.created_at))
     return _refused(refusal, body, redact)
+
+
+async def create_companions(cluster: Cluster, job: JobRef, body: Json, *, dry_run: bool = False) -> None:
+    """With `dry_run`, before the job is made: it must not hold its devices for want of a permission."""
+    for companion in KINDS[job.kind].companions(body):
+        companion["metadata"] |= {} if dry_run else {"ownerReferences": [owner_reference(job)]}
+        try:
+            await cluster.client.create(collection(job.namespace, companion["kind"]), companion, dry_run)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise
 
 
 async def check(cluster: Cluster, job: JobRef, body: Json, redact: Redact) -> None:

@@ -168,9 +168,11 @@ class Worker:
         if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
             return failure
         had_room = await submit.has_room(cluster, choice)
+        await submit.create_companions(cluster, job, body, dry_run=True)
         event = await submit.create(cluster, job, body, self.ledger.owner, self.redact)
         if isinstance(event, actions.Created):
             event.usage = event.usage and event.usage.model_copy(update={"had_room": had_room})
+            await submit.create_companions(cluster, job.beside(job.name, event.uid), body)
             if snapshot:
                 await code.send(cluster, job.beside(job.name, event.uid), snapshot, archive)
         return event

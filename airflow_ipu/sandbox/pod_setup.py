@@ -85,7 +85,7 @@ class PodSetup:
         def local(text: str) -> str:
             return pattern.sub(lambda found: str(places[found[1]]), text)
 
-        env = await self._env(container)
+        env = await self._with_peers_resolved(await self._env(container))
         argv = [
             local(expand(word, env)) for word in (*container.get("command", ["python"]), *container.get("args", ()))
         ]
@@ -99,6 +99,19 @@ class PodSetup:
             termination_log,
             local,
         )
+
+    async def _with_peers_resolved(self, env: dict[str, str]) -> dict[str, str]:
+        """There is no DNS. A name that a headless Service would give to a pod of the same job becomes this machine."""
+        if not (subdomain := self._pod["spec"].get("subdomain")):
+            return env
+        path = f"/api/v1/namespaces/{self._pod['metadata']['namespace']}/services/{subdomain}"
+        spec = (await self._client.find("GET", path) or {}).get("spec", {})
+        is_selected = (
+            spec.get("selector") and spec["selector"].items() <= self._pod["metadata"].get("labels", {}).items()
+        )
+        if not (is_selected and spec.get("clusterIP") == "None" and spec.get("publishNotReadyAddresses")):
+            raise ConfigError(f"no headless Service {subdomain} gives this pod a name")
+        return {name: re.sub(rf"[-a-z0-9]+-[0-9]+\.{subdomain}\b", "127.0.0.1", value) for name, value in env.items()}
 
     async def check_volumes(self) -> None:
         for volume in self._pod["spec"].get("volumes", ()):

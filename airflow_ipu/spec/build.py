@@ -1,13 +1,15 @@
-"""Turns a workload into an IPUJob, or into a plain pod for another accelerator."""
+"""Turns a workload into an IPUJob, or into a pod for another accelerator."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from airflow_ipu.spec import delivery, poplar, shards
-from airflow_ipu.spec.naming import Owner, working_containers
-from airflow_ipu.spec.options import Fallback, Mount
+from airflow_ipu.spec.accelerators import CPU, one_node_pool, slice_selectors
+from airflow_ipu.spec.naming import JOB_LABEL, JOB_NAME, Owner, working_containers
+from airflow_ipu.spec.options import Mount
 from airflow_ipu.spec.schema import API_VERSION, PLAIN_POD, POD, Fields
 from airflow_ipu.spec.shell import literal, passing_signals
 from airflow_ipu.spec.validation import InvalidSpec
@@ -76,20 +78,34 @@ def ipu_job(workload: Workload, owner: Owner) -> Json:
     return {"apiVersion": API_VERSION, "kind": "IPUJob", "metadata": {}, "spec": spec}
 
 
-def accelerator_pod(workload: Workload, choice: Fallback, owner: Owner) -> Json:
-    assert choice.accelerator
+def accelerator_pod(workload: Workload, owner: Owner, rank_env: Sequence[Json] = ()) -> Json:
+    """One worker. The user's own variables win over `rank_env`."""
+    assert workload.accelerator
     env, _ = environment(workload, owner)
-    pod = _pod(workload, owner, _command(workload), env, on_ipus=choice.accelerator.endswith("/ipu"))
-    resources = pod["spec"]["containers"][0].setdefault("resources", {})
-    for bound in ("requests", "limits"):
-        resources.setdefault(bound, {})[choice.accelerator] = str(choice.devices)
+    pod = _pod(workload, owner, _command(workload), env, on_ipus=workload.accelerator.endswith("/ipu"))
+    main = pod["spec"]["containers"][0]
+    main["env"] += [each for each in rank_env if all(each["name"] != own["name"] for own in main["env"])]
+    for bound in () if workload.accelerator == CPU else ("requests", "limits"):
+        count = workload.device_count // workload.workers
+        main.setdefault("resources", {}).setdefault(bound, {})[workload.accelerator] = str(count)
+    if (placement := workload.placement).tpu_type and placement.tpu_topology:
+        selectors = slice_selectors(placement.tpu_type, placement.tpu_topology)
+        pod["spec"]["nodeSelector"] = selectors | pod["spec"].get("nodeSelector", {})
+        pod["spec"] |= {"affinity": one_node_pool(JOB_LABEL, JOB_NAME)} if workload.workers > 1 else {}
     for prefix, taint in TAINTS.items():
-        if choice.accelerator.startswith(prefix):
+        if workload.accelerator.startswith(prefix):
             pod["spec"].setdefault("tolerations", []).append(
                 {"key": taint, "operator": "Exists", "effect": "NoSchedule"}
             )
-    pod = _with_init_containers(_customised(pod, workload, PLAIN_POD), workload, owner)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {}} | pod
+    return _with_init_containers(_customised(pod, workload, PLAIN_POD), workload, owner)
+
+
+def avoid_nodes(pod: Json, nodes: Sequence[str]) -> None:
+    """As a preference, so that a job still runs where there is no other node."""
+    away = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    affinity = pod["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    wishes = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+    wishes.append({"weight": 100, "preference": {"matchFields": away}})
 
 
 def _command(workload: Workload) -> list[str] | None:

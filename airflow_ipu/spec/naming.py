@@ -31,6 +31,8 @@ EXPIRES_ANNOTATION = PREFIX + "expires"
 # Longer names have been reported to end in "Failed to acquire N IPU(s)".
 MAX_NAME = 35
 MAX_SUBMISSIONS = 5000
+# Stands for the job's name until it has one. No command or variable of a user's can hold a NUL.
+JOB_NAME = "\0job\0"
 
 
 def digest(*parts: object, length: int = 10) -> str:

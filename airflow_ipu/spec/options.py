@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from airflow_ipu.spec.accelerators import CPU, IPU, Accelerator, Topology, TpuType
 from airflow_ipu.spec.code import CodeOrPath
 from airflow_ipu.spec.validation import (
     Budget,
@@ -98,6 +99,7 @@ class Timeouts(Options):
 
     controller: Seconds | None = 120
     partition: Seconds | None = 24 * 3600
+    gang: Seconds | None = 300
     pod_start: Seconds | None = 1800
     pod_error: Seconds | None = 120
     ready: Seconds | None = 3600
@@ -110,7 +112,7 @@ class Timeouts(Options):
     @classmethod
     def none(cls) -> Self:
         """For an onlooker, who has no business giving up on another's job."""
-        return cls(controller=None, partition=None, pod_start=None, pod_error=None, ready=None)
+        return cls(controller=None, partition=None, gang=None, pod_start=None, pod_error=None, ready=None)
 
 
 class FailureRule(Options):
@@ -122,6 +124,10 @@ class FailureRule(Options):
     log_pattern: Pattern | None = None
     advice: str = ""
     while_running: bool = False
+    # The node is at fault, so the next job stays away from it.
+    avoid_node: bool = False
+    # It only shows that another rank has failed.
+    is_symptom: bool = False
 
     @model_validator(mode="after")
     def _a_running_pod_has_only_its_log(self) -> Self:
@@ -194,6 +200,16 @@ class Placement(Options):
     priority_class: str | None = None
     service_account: str | None = None
     pull_secrets: Names = []
+    # A LocalQueue of Kueue's.
+    queue: ObjectName | None = None
+    tpu_type: TpuType | None = None
+    tpu_topology: Topology | None = None
+
+    @model_validator(mode="after")
+    def _a_slice_has_both(self) -> Self:
+        if (self.tpu_type is None) != (self.tpu_topology is None):
+            raise ValueError("tpu_type and tpu_topology go together; give both or neither")
+        return self
 
 
 class Mount(Options):
@@ -243,22 +259,13 @@ class WithEnv(Options):
         return fields | {"env": values, "env_sources": sources}
 
 
-CPU = "cpu"
-ACCELERATORS = {
-    "nvidia": "nvidia.com/gpu",
-    "amd": "amd.com/gpu",
-    "tpu": "google.com/tpu",
-    "c600": "c600.graphcore.ai/ipu",
-}
-
-
 class Fallback(WithEnv):
     """What to try once the choice before has waited `after` seconds. Other fields replace the operator's."""
 
     after: Seconds = 600
     kubernetes_conn_id: str | None = None
     namespace: str | None = None
-    accelerator: str | None = None
+    accelerator: Accelerator | None = None
     devices: Count = 1
     ipus: Count | None = None
     workers: Count | None = None
@@ -271,21 +278,12 @@ class Fallback(WithEnv):
     # The operator reads a file's path.
     pod_template: KubeObject | str | Path | None = None
 
-    @field_validator("accelerator")
-    @classmethod
-    def _as_resource(cls, name: str | None) -> str | None:
-        if name is not None and "/" not in name and name.lower() not in ACCELERATORS:
-            raise ValueError(f"must be {', '.join(ACCELERATORS)}, or a resource name such as nvidia.com/mig-1g.5gb")
-        return name and ACCELERATORS.get(name.lower(), name)
-
     @model_validator(mode="after")
     def _one_kind_of_device(self) -> Self:
-        if self.accelerator and (self.ipus or self.workers or self.poprun):
-            raise ValueError("an accelerator runs as one plain pod: give devices, not ipus, workers or poprun")
-        if self.accelerator and not self.image:
+        if self.accelerator not in (None, IPU) and (self.ipus or self.poprun):
+            raise ValueError("an accelerator takes devices, and not ipus or poprun")
+        if self.accelerator not in (None, IPU, CPU) and not self.image:
             raise ValueError("an accelerator needs its own image")
-        if not self.accelerator and self.devices != 1:
-            raise ValueError("devices goes with accelerator; for IPUs, give ipus")
         return self
 
 

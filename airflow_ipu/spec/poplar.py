@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
+from airflow_ipu.spec.naming import JOB_NAME
 from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.spec.workload import Workload
 
 # Containers run as root by default, which Open MPI refuses unless told twice.
 MPI_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 TF_CACHE_FLAG = "--executable_cache_path"
-# Stands for the job's name until it has one. No command of a user's can hold a NUL.
-JOB_NAME = "\0job\0"
 
 
 def with_cache(env: dict[str, str], folder: str) -> dict[str, str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from airflow_ipu.spec.accelerators import IPU, TPU, Accelerator, check_slice
 from airflow_ipu.spec.code import CodeOrPath
 from airflow_ipu.spec.options import Fallback, Host, Mount, Placement, PopRun, Storage, WithEnv
 from airflow_ipu.spec.shards import Shards, count_of
@@ -31,11 +33,20 @@ def check_value(field: str, text: str) -> None:
         raise InvalidSpec(f"{field} is {size:,} bytes, past the limit of {MAX_VALUE_BYTES:,}; pass it as a file")
 
 
+def check_not_given(arguments: Mapping[str, Any], why: str) -> None:
+    for name in (name for name, value in arguments.items() if value):
+        raise InvalidSpec(f"{name}: {why}")
+
+
 class Workload(WithEnv):
     image: str
     command: list[Text] | None = None
     code: CodeOrPath | None = None
     ipus: Count = 1
+    # None for the IPU Operator's IPUs.
+    accelerator: Accelerator | None = None
+    # In all of an instance's workers. By default, one in each.
+    devices: Count | None = None
     instances: Count = 1
     workers: Count = 1
     poprun: PopRun | None = None
@@ -55,6 +66,40 @@ class Workload(WithEnv):
     max_failed_shards: Budget = 0
     # Its command is a function's runner.
     is_function: bool = False
+
+    @field_validator("accelerator")
+    @classmethod
+    def _ipus_are_the_default(cls, name: str | None) -> str | None:
+        return None if name == IPU else name
+
+    @model_validator(mode="after")
+    def _suits_its_devices(self) -> Self:
+        placement = self.placement
+        if self.accelerator:
+            given = {
+                "ipus": self.ipus != 1,
+                "poprun": self.poprun,
+                "profile": self.profile,
+                "interactive_ttl": self.interactive_ttl,
+            }
+            check_not_given(given, "is only for IPUs; with an accelerator, leave it out")
+        else:
+            check_not_given(
+                {"devices": self.devices, "placement.queue": placement.queue},
+                "goes with accelerator, and not with IPUs",
+            )
+        if self.device_count % self.workers and self.accelerator:
+            raise ValueError(f"devices: {self.devices} cannot be split equally over {self.workers} workers")
+        if placement.tpu_type and placement.tpu_topology:
+            if self.accelerator != TPU:
+                raise ValueError('placement.tpu_type: goes with accelerator="tpu"')
+            check_slice(placement.tpu_type, placement.tpu_topology, self.device_count, self.workers)
+        return self
+
+    @property
+    def device_count(self) -> int:
+        """For each instance."""
+        return (self.devices or self.workers) if self.accelerator else self.ipus
 
     @field_validator("image")
     @classmethod
@@ -89,7 +134,7 @@ class Workload(WithEnv):
             check_value(f"command.{index}", argument)
         if self.profile and not self.storage:
             raise ValueError("profile: needs storage, or the profile would be deleted with the pod")
-        if self.workers > 1 and not (self.poprun and self.poprun.interface):
+        if self.workers > 1 and not self.accelerator and not (self.poprun and self.poprun.interface):
             raise ValueError(
                 'workers: several workers need their MPI interface, such as poprun=PopRun(interface="eth0")'
             )
@@ -99,9 +144,8 @@ class Workload(WithEnv):
             raise ValueError("poprun: needs a command to run")
         if self.code and self.code.requirements and not self.command:
             raise ValueError("code.requirements: need a command, since the image's own would not see them")
-        if self.instances > 1 and any(choice.accelerator for choice in self.fallback):
-            raise ValueError("fallback: an accelerator runs as one pod, so instances must be 1; map the task instead")
-        self.layout()
+        if not self.accelerator:
+            self.layout()
         return self
 
     @model_validator(mode="after")
@@ -136,12 +180,26 @@ class Workload(WithEnv):
     def instead(self, choice: Fallback) -> Workload:
         """This workload as `choice` would run it."""
         fields: dict[str, Any] = {name: getattr(self, name) for name in Workload.model_fields} | {"fallback": []}
-        if choice.accelerator:
-            # The IPU nodes' selector and pod template would keep the pod away from the other devices.
-            identity = self.placement.model_dump(exclude={"node_selector", "tolerations"})
-            fields |= {"workers": 1, "poprun": None, "profile": False, "placement": identity, "pod_template": {}}
+        asks_for_ipus = bool(choice.ipus or choice.poprun) or choice.accelerator == IPU
+        accelerator = None if asks_for_ipus else choice.accelerator or self.accelerator
+        if choice.accelerator not in (None, IPU) or accelerator != self.accelerator:
+            # What places a pod on one kind of device would keep it away from another.
+            identity = self.placement.model_dump(include={"priority_class", "service_account", "pull_secrets"})
+            fields |= {
+                "workers": 1,
+                "ipus": 1,
+                "devices": None,
+                "poprun": None,
+                "profile": False,
+                "interactive_ttl": None,
+            }
+            fields |= {"placement": identity, "pod_template": {}}
         for name in choice.model_fields_set & Workload.model_fields.keys():
             fields[name] = getattr(choice, name)
         inherited = {name: source for name, source in self.env_sources.items() if name not in choice.env}
-        fields |= {"env": self.env | choice.env, "env_sources": inherited | choice.env_sources}
+        fields |= {
+            "accelerator": accelerator,
+            "env": self.env | choice.env,
+            "env_sources": inherited | choice.env_sources,
+        }
         return validated(Workload, fields)

@@ -16,7 +16,10 @@ with DAG("chaos", default_args=JOB | {"retries": 20, "retry_delay": timedelta(se
         "timeouts": {"back_off": 1, "silence": 5},
     }
     IPUTrainingOperator.partial(task_id="deferred", **work).expand(
-        env=[{"LENGTH": 10 + index % 30} for index in range(75)]
+        env=[{"LENGTH": 10 + index % 30} for index in range(60)]
+    )
+    IPUTrainingOperator.partial(task_id="gang", accelerator="nvidia", workers=2, **work).expand(
+        env=[{"LENGTH": 15 + index} for index in range(15)]
     )
     IPUTrainingOperator.partial(
         task_id="blocking", deferrable=False, max_active_tis_per_dag=4, priority_weight=2, **work

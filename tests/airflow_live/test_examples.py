@@ -47,7 +47,8 @@ def test_training_crashes_hangs_resumes_and_is_scored(examples):
 
 def test_the_sweep_picks_the_best_model(examples):
     run = succeeded(examples["sweep"])
-    accuracies = [run.xcom("train", "result", index)["accuracy"] for index in range(3)]
+    accuracies = [each["accuracy"] for each in run.xcom("score", "result")]
+    assert len(accuracies) == 3
     assert run.xcom("best")["accuracy"] == max(accuracies) > min(accuracies)
 
 

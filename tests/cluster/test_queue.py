@@ -38,8 +38,8 @@ def test_65_a_large_urgent_job_is_not_overtaken_and_keeps_its_place_over_a_resta
     assert first.release().results == [42]
     listed = cli(
         "jobs", AIRFLOW_CONN_KUBERNETES_DEFAULT=ipu_sandbox.connection(namespace), AIRFLOW__IPU__INSTALLATION="another"
-    ).stdout
-    assert "place 1, priority 10, It is next" in listed
+    )
+    assert "place 1, priority 10, It is next" in listed.stdout, listed.stderr
     ipu_sandbox.kubectl("delete", "ipujob", "stranger", "-n", namespace)
     urgent.hears("started").fault("evict").hears("started", 2)
     assert (urgent.release().results, older.results, newer.results) == ([42], [None], [None])

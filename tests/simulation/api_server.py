@@ -46,7 +46,7 @@ class ApiServer:
 
         return [raw for raw in self.objects[plural].values() if matches(raw)]
 
-    def create(self, plural, raw):
+    def create(self, plural, raw, dry_run=False):
         if plural == "ipujobs" and len(self.objects[plural]) >= self.job_quota:
             raise refusal(403, "Forbidden", "exceeded quota: jobs")
         if raw["metadata"]["name"] in self.objects[plural]:
@@ -57,7 +57,7 @@ class ApiServer:
             | {"metadata": raw["metadata"] | metadata}
             | ({"status": {"phase": "Pending"}} if plural == "pods" else {})
         )
-        return self._store(plural, "ADDED", raw)
+        return raw if dry_run else self._store(plural, "ADDED", raw)
 
     def patch(self, plural, name, body, manager="controller"):
         raw = self._checked(plural, name, body.get("metadata", {}))
@@ -101,7 +101,9 @@ class ApiServer:
         return raw
 
     def _collect_garbage(self):
-        present = {raw["metadata"]["uid"] for plural in ("ipujobs", "pods") for raw in self.objects[plural].values()}
+        present = {
+            raw["metadata"]["uid"] for plural in ("ipujobs", "jobs", "pods") for raw in self.objects[plural].values()
+        }
         for plural in ("pods", "services"):
             for name, raw in list(self.objects[plural].items()):
                 if any(owner["uid"] not in present for owner in raw["metadata"].get("ownerReferences", ())):

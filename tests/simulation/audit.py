@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from airflow_ipu.lifecycle.tickets import read_ticket
 from airflow_ipu.runtime.accounting import USAGE_PREFIX
 from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION
 from tests.simulation.cluster import LIMIT
@@ -110,7 +111,20 @@ class Audit:
                     self._wrong(f"waste: {job.name} repeats the finished {other.name}")
                 if any(run.is_running for run in self._runs(other)) and self.scenario.purpose != "serve":
                     self._wrong(f"waste: {job.name} runs beside {other.name}")
+        self._check_its_turn(job)
         self.jobs[job.uid] = job
+
+    def _check_its_turn(self, job):
+        if self.world.faults or self.scenario.hog_seconds or self.scenario.purpose != "finish":
+            return
+        priorities = dict(zip(self.world.tasks, self.scenario.priorities, strict=False))
+        for ticket in map(read_ticket, self.world.api.objects["configmaps"].values()):
+            is_waiting = ticket.state == "waiting" and ticket.terms.job not in self.world.api.objects["ipujobs"]
+            # If there is room for both, either waiter may be the quicker.
+            is_kept_out = ticket.terms.ipus * ticket.terms.instances >= self.world.cluster.pool.free
+            is_ahead = ticket.terms.priority > priorities[job.task] and ticket.heard_at < time.time() - 1
+            if is_waiting and is_kept_out and is_ahead and not ticket.asked_at:
+                self._wrong(f"unfair: {job.name} overtakes {ticket.terms.job}")
 
     def deleted(self, raw):
         job = self.jobs[raw["metadata"]["uid"]]
@@ -131,6 +145,8 @@ class Audit:
             self._wrong(f"lie: {job.name} is from before the task was cleared")
         if self.scenario.purpose == "serve" or (self.scenario.purpose == "detach" and job.task is task):
             return
+        if self.scenario.gang:
+            return self._gang_succeeded(job, outcome)
         assert len(outcome.results) == len(self.scenario.fates), outcome
         for instance, result in enumerate(outcome.values()):
             finished = [run for run in self._runs(job, instance) if run.finished]
@@ -140,6 +156,14 @@ class Audit:
                 result is None and self._may_be_lost(finished)
             ):
                 self._wrong(f"lie: instance {instance} of {job.name} has the result {result}")
+
+    def _gang_succeeded(self, job, outcome):
+        finished = [run for run in self._runs(job) if run.finished]
+        if missing := set(range(len(self.scenario.fates))) - {run.instance for run in finished}:
+            self._wrong(f"lie: the ranks {missing} of {job.name} never finished")
+        lowest = [run for run in finished if run.instance == 0]
+        if outcome.values()[0] not in [run.result for run in lowest] and not self._may_be_lost(lowest):
+            self._wrong(f"lie: {job.name} has the result {outcome.results}")
 
     def _may_be_lost(self, runs):
         was_watched = (
@@ -151,7 +175,7 @@ class Audit:
         )
 
     def _left(self):
-        objects = (*self.world.api.objects["ipujobs"].values(), *self.world.api.objects["pods"].values())
+        objects = (raw for plural in ("ipujobs", "jobs", "pods") for raw in self.world.api.objects[plural].values())
         standing = (raw["metadata"] for raw in objects if "deletionTimestamp" not in raw["metadata"])
         return [
             (self.jobs[each["uid"]], each["annotations"].get(RETAINED_ANNOTATION))
@@ -187,6 +211,8 @@ class Audit:
         all_well = all(task.state == "success" for task in self.world.tasks)
         if self.scenario.purpose == "serve" and all_well and services != [self._served()]:
             self._wrong(f"leak: {services} are left, and the Service points at {self._served()}")
+        if tickets := list(self.world.api.objects["configmaps"]):
+            self._wrong(f"leak: the tickets {tickets} outlasted the reaper")
         if not left and self.world.cluster.pool.free != self.world.cluster.pool.size:
             self._wrong("leak: IPUs are still held")
         if variables := [key for key in self.world.variables if not key.startswith(USAGE_PREFIX)]:

@@ -80,8 +80,10 @@ class SimulatedClient(Client):
             return api.get(plural, name)
         if method == "PATCH":
             return api.patch(plural, name, body)
+        if "dryRun" in params:
+            return api.create(plural, body, dry_run=True)
         raw = api.create(plural, body) if method == "POST" else api.delete(plural, name, body["preconditions"])
-        if plural != "services":
+        if plural not in ("services", "configmaps"):
             (self.world.audit.created if method == "POST" else self.world.audit.deleted)(raw)
         return raw
 

@@ -14,6 +14,7 @@ from airflow_ipu.sandbox.pool import Pool
 from airflow_ipu.sandbox.world import Signal
 from tests.simulation.api_server import stamp
 from tests.simulation.clock import until, wake
+from tests.simulation.job_controller import JobController
 
 IPUS = 8
 # The watchdog's limit, and how often a healthy pod shows life.
@@ -34,6 +35,7 @@ class Cluster:
         self.pool = Pool(self, IPUS)
         self.listen("pods", self._on_pod)
         Controller(self, self.pool, node="node")
+        self.job_controller = JobController(self)
 
     def readings(self, namespace):
         return self.world.scenario.readings
@@ -94,7 +96,7 @@ class Run:
         self.name, self.uid, self.lines = metadata["name"], metadata["uid"], []
         self.job = metadata["ownerReferences"][0]["uid"] if "ownerReferences" in metadata else self.uid
         self.sleeps = raw["spec"]["containers"][-1]["command"] == SLEEP
-        number = re.search(r"-(?:worker|launcher)-(\d+)", self.name)
+        number = re.search(r"-(?:worker|launcher)-(\d+)", self.name) or re.search(r"-(\d+)-x\d+$", self.name)
         self.instance = int(number[1]) // (2 if self.sleeps else 1) if number else 0
         self.fate = "ok" if self.sleeps else cluster.next_fate(self.instance)
         self.created_at, self.started_at, self.ended_at, self.exit_code = time.time(), None, None, None

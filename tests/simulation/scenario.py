@@ -40,12 +40,24 @@ class Scenario:
     # "silence" or "stall": the limit that is set. Healthy pods then print as "lines" or as a "bar" with no newline.
     watchdog: str = ""
     prints: str = "lines"
+    # The fates are those of a Job's ranks, and not of an IPUJob's instances.
+    gang: bool = False
+    # For each run, if the runs wait their turn in the queue.
+    priorities: tuple = ()
 
 
 def drawn(seed):
     scenario, dice = _plain(seed), random.Random(-seed)
     if seed % 7 == 3 and scenario.purpose != "serve":
         return _with_watchdog(scenario, dice)
+    if seed % 7 == 4 and scenario.purpose in ("finish", "detach"):
+        suspensions = {round(dice.uniform(0, 60), 2): "suspend" for _ in range(dice.choice([0, 0, 1, 2]))}
+        return replace(scenario, gang=True, launcher=False, faults_at_times=scenario.faults_at_times | suspensions)
+    if seed % 7 == 6 and scenario.purpose != "fall back":
+        runs = 3 if scenario.purpose == "finish" else scenario.runs
+        return replace(
+            scenario, runs=runs, keep="never", priorities=tuple(dice.choice([0, 5, 10]) for _ in range(runs))
+        )
     return scenario
 
 

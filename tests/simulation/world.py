@@ -23,7 +23,7 @@ from tests.simulation.api_server import ApiServer
 from tests.simulation.audit import Audit
 from tests.simulation.client import SimulatedClient
 from tests.simulation.clock import START, Clock, Process
-from tests.simulation.cluster import LIMIT, Cluster
+from tests.simulation.cluster import IPUS, LIMIT, Cluster
 
 HORIZON = 6 * 3600
 SECONDS = {
@@ -90,6 +90,8 @@ class World:
             self.cluster_down_until = time.time() + SECONDS[fault]
         elif fault == "stall the watches":
             self.watches_stalled_at = time.time()
+        elif fault == "suspend":
+            self.process.spawn(self.cluster.job_controller.suspend(self.dice.choice([5, 100])))
         elif fault == "mute the logs":
             self.logs_muted_at = time.time()
         elif fault.startswith("cut Airflow"):
@@ -136,7 +138,7 @@ class World:
             self.scenario.watchdog
         ]
 
-    def _planner(self):
+    def _planner(self, run):
         scenario, workload = (
             self.scenario,
             {"image": "image", "command": ["work"], "instances": len(self.scenario.fates)},
@@ -144,6 +146,10 @@ class World:
         policy = {"type": scenario.policy} | ({"exit_codes": "1"} if scenario.policy == "ExitCode" else {})
         if scenario.launcher:
             workload |= {"ipus": 2, "workers": 2, "poprun": {"interface": "lo"}}
+        if scenario.gang:
+            workload |= {"accelerator": "nvidia", "instances": 1, "workers": len(scenario.fates)}
+        if scenario.priorities and scenario.purpose == "finish" and not scenario.launcher:
+            workload |= {"ipus": IPUS // 2 ** (len(scenario.fates) - 1).bit_length() // (1 + run % 2)}
         if scenario.purpose == "serve":
             workload |= {"port": 8000, "name": "model"}
         if scenario.purpose == "fall back":
@@ -151,6 +157,7 @@ class World:
         options = RunOptions(
             restart_policy=policy, keep=scenario.keep, wait=scenario.purpose != "detach", **self._watchdog()
         )
+        options.ipu_priority = scenario.priorities[run] if scenario.priorities else None
         workload = Workload(**workload)
         return lambda owner: plan_workload(workload, options, owner, "main", "default", 64)
 
@@ -164,7 +171,7 @@ class World:
         if scenario.hog_seconds:
             self.process.spawn(self.cluster.hog(scenario.hog_seconds))
         mode = scenario.mode.replace("reschedule", "blocking")
-        self.tasks += [Task(self, f"task{number}", self._planner(), mode) for number in range(scenario.runs)]
+        self.tasks += [Task(self, f"task{number}", self._planner(number), mode) for number in range(scenario.runs)]
         for at, fault in scenario.faults_at_times.items():
             self.process.call_later(at, self._inflict, fault, None, "by the clock")
         await self._all_ended()

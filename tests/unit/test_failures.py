@@ -6,6 +6,7 @@ import pytest
 from airflow_ipu.kinds.objects import seconds
 from airflow_ipu.lifecycle.budget import back_off
 from airflow_ipu.lifecycle.history import History, PodRun
+from airflow_ipu.lifecycle.instances import first_to_fail
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
 from airflow_ipu.lifecycle.records import Failure
 from airflow_ipu.lifecycle.rules import diagnose
@@ -220,3 +221,45 @@ def test_39_a_replaced_instance_does_not_fail_a_job_whose_third_still_waits():
     for pod in pods:
         history.see_pod(read_pod(model.pod(*pod)), job, model.T0 + 7)
     assert "running" in repr(assess(job, history, model.wait(), model.T0 + 7200))
+
+
+@pytest.mark.parametrize(
+    ("line", "action", "bad_node", "is_symptom"),
+    [
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "restart", "node", False),
+        (
+            "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution",
+            "restart",
+            "node",
+            False,
+        ),
+        ("HW Exception by GPU node-1 (Agent handle: 0x5b52) reason :ECC", "restart", "node", False),
+        ("Detected failure SLICE_FAILURE_CHIP_DRIVER_ERROR in session 57ca", "restart", "node", False),
+        ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)", "retry", None, True),
+        ("NCCL error: remote process exited or there was a network error", "retry", None, True),
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", "retry", None, False),
+        ("HW Exception by GPU node-1 (Agent handle: 0x5b52) reason :GPU Hang", "retry", None, False),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "fail", None, False),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "fail", None, False),
+        ("NCCL error in: NCCLUtils.hpp:275, invalid usage (run with NCCL_DEBUG=WARN for details)", "fail", None, False),
+    ],
+)
+def test_gpu_and_tpu_messages_have_their_class(line, action, bad_node, is_symptom):
+    pod = PodRun(name="pod", uid="a", created_at=0, decides=True, node="node", started_at=1, ended_at=2, exit_code=1)
+    failure = diagnose(pod, [line], ())
+    assert (failure.action, failure.bad_node, failure.is_symptom) == (action, bad_node, is_symptom)
+
+
+def test_the_rank_that_only_noticed_is_not_the_cause_even_if_it_ended_first():
+    def rank(name, ended_at, line, **facts):
+        pod = PodRun(
+            name=name, uid=name, created_at=0, decides=True, started_at=1, ended_at=ended_at, exit_code=1, **facts
+        )
+        return pod.model_copy(update={"cause": diagnose(pod, [line], ())})
+
+    noticed, stopped = (
+        rank("a", 10, "NCCL error: remote process exited or there was a network error"),
+        rank("b", 11, "", cut_short=True, stop_asked_at=11),
+    )
+    assert first_to_fail([noticed, stopped, rank("c", 12, "ZeroDivisionError")]).name == "c"
+    assert first_to_fail([noticed, stopped]).name == "a"

@@ -1,13 +1,11 @@
-"""Scores the model in $MODEL on the shard whose number is given."""
+"""Scores the model in the folder $IPU_SHARD."""
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from model import accuracy, load
 
-shard = int(sys.argv[1])
-score = accuracy(load(os.environ["MODEL"])["weights"], seed=100 + shard)
-print(f"shard {shard}: accuracy {score:.1%}")
-Path(os.environ["IPU_RESULT_FILE"]).write_text(json.dumps({"accuracy": score}))
+folder = os.environ["IPU_SHARD"]
+result = {"model": folder, "accuracy": accuracy(load(folder)["weights"], seed=100)}
+Path(os.environ["IPU_RESULT_FILE"]).write_text(json.dumps(result))

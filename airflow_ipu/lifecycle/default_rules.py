@@ -1,0 +1,92 @@
+"""The built-in failure rules. The first that matches decides."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_ipu.spec.options import FailureRule
+
+
+def _rule(action: str, advice: str, **conditions: Any) -> FailureRule:
+    return FailureRule.model_construct(action=action, advice=advice, **conditions)  # type: ignore[arg-type]
+
+
+DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
+    _rule("fail", "Check the image's name.", reasons=["InvalidImageName", "ErrImageNeverPull"]),
+    _rule(
+        "fail",
+        "Check the command against the image.",
+        reasons=["StartError"],
+        log_pattern=r"executable file not found|no such file or directory|argument list too long",
+    ),
+    _rule("retry", "The pod ran past its activeDeadlineSeconds.", reasons=["DeadlineExceeded"]),
+    _rule("retry", "The pod ran out of host memory. Raise host=Host(memory=...).", reasons=["OOMKilled"]),
+    _rule(
+        "retry",
+        "The pod wrote more to its node's disk than its own limit allows. Raise the limit, or write to storage.",
+        reasons=["Evicted"],
+        log_pattern=r"ephemeral local storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir vol",
+    ),
+    _rule("restart", "The pod was stopped from outside.", reasons=["Disrupted", "ContainerStatusUnknown"]),
+    _rule(
+        "fail",
+        "The model does not fit on the IPUs' tiles, so compiling it again cannot help. Lower the micro batch size, "
+        "recompute activations, use float16, or pipeline it over more IPUs. profile=True shows what takes memory.",
+        log_pattern=r"Out of memory on tile \d+|Cannot fit all variable data onto one or more tiles"
+        r"|graph_memory_allocation_error|OutOfMemoryException|Out of memory, the graph profile is available"
+        r"|Memory allocation error :",
+    ),
+    _rule(
+        "fail",
+        "The program asks for another number of IPUs than the job has. Check ipus.",
+        log_pattern=r"No device found on the system with \d+ IPUs|Unsupported number of IPUs requested"
+        r"|No device matches the requested configuration",
+    ),
+    # TensorFlow names a recovery action for application errors too, so these come before the recoverable ones.
+    _rule("retry", "Poplar reports an error in the program.", log_pattern=r"application_runtime_error"),
+    _rule(
+        "retry",
+        "Poplar reports a fault that a reset is not known to cure. Tell the cluster's administrator.",
+        log_pattern=r"unrecoverable_runtime_error|UnrecoverableError|unknown_runtime_error",
+    ),
+    _rule(
+        "restart",
+        "Poplar reports a recoverable hardware fault.",
+        log_pattern=r"recoverable_runtime_error|\bRecoverableError|Recovery action required:",
+    ),
+    _rule(
+        "retry",
+        "The program could not attach to its IPUs. Check that it does not ask for them twice.",
+        log_pattern=r"Failed to acquire (\d+ IPU|device)|(Failed to|Could not) attach to device"
+        r"|find an available device",
+    ),
+    _rule(
+        "restart",
+        "The device has a hardware fault.",
+        log_pattern=r"uncorrectable (ECC error encountered|NVLink error)|HW Exception by GPU.*reason :ECC"
+        r"|SLICE_FAILURE_CHIP_DRIVER_ERROR",
+        avoid_node=True,
+    ),
+    _rule(
+        "fail",
+        "The model does not fit in the device's memory. Lower the batch size, or spread it over more devices.",
+        log_pattern=r"(CUDA|HIP) out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+    ),
+    _rule(
+        "fail",
+        "The program misuses NCCL, as when two ranks take one GPU. NCCL_DEBUG=WARN tells more.",
+        log_pattern=r"ncclInvalidUsage|NCCL.*invalid usage",
+    ),
+    _rule(
+        "retry",
+        "Either the program or the device may be at fault.",
+        log_pattern=r"an illegal memory access|unspecified launch failure|GPU Hang",
+    ),
+    _rule(
+        "retry",
+        "This rank lost touch with another, which may have failed first.",
+        log_pattern=r"Watchdog caught collective operation timeout|remote process exited or there was a network error"
+        r"|gloo.*Connection (closed|reset) by peer",
+        is_symptom=True,
+    ),
+)

@@ -1,0 +1,27 @@
+"""The variables by which a job's workers find each other: for torchrun, torch.distributed and JAX."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_ipu.spec.naming import JOB_NAME, Owner
+from airflow_ipu.spec.workload import Workload
+
+OWN_INDEX = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+# Each task has a port of its own, since pods may be on the host's network. Linux gives clients higher ones.
+PORTS = range(20000, 30000)
+
+
+def rank_env(workload: Workload, owner: Owner) -> list[dict[str, Any]]:
+    port, workers = str(PORTS[int(owner.task_key, 16) % len(PORTS)]), str(workload.workers)
+    fixed = {"PET_NNODES": workers, "PET_NPROC_PER_NODE": str(workload.device_count // workload.workers)}
+    if workload.workers == 1:
+        return [{"name": name, "value": value} for name, value in (fixed | {"PET_MASTER_PORT": port}).items()]
+    # An Indexed Job names each pod's host after its index, under the headless Service.
+    first = f"{JOB_NAME}-0.{JOB_NAME}"
+    fixed |= {"PET_MASTER_ADDR": first, "PET_MASTER_PORT": port}
+    # For a program that is one process in each worker. torchrun replaces these for those that it starts.
+    fixed |= {"MASTER_ADDR": first, "MASTER_PORT": port, "WORLD_SIZE": workers}
+    fixed |= {"JAX_COORDINATOR_ADDRESS": f"{first}:{port}", "JAX_NUM_PROCESSES": workers}
+    own = [{"name": name, "valueFrom": OWN_INDEX} for name in ("PET_NODE_RANK", "RANK", "JAX_PROCESS_ID")]
+    return [*({"name": name, "value": value} for name, value in fixed.items()), *own]
