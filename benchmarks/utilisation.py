@@ -90,9 +90,7 @@ if __name__ == "__main__":
         ours = useful_share(sandbox, airflow, "shards", "partition_made", "partition_freed")
         print(f"Shards: useful {ours:.1%} of the time", flush=True)
         delays, overtakers = mixed_queue(sandbox, airflow)
-        print(
-            f"Queue: {len(delays)} starts, median {statistics.median(delays):.2f} s and at most {max(delays):.2f} s after IPUs came free"
-        )
+        print(f"Queue: {len(delays)} starts, median {statistics.median(delays):.2f} s, most {max(delays):.2f} s")
         print(f"Queue: {overtakers} jobs overtook the urgent one", flush=True)
         assert not names(sandbox, "default", "configmaps")
         stock = useful_share(sandbox, airflow, "stock", "container_started", "container_ended")

@@ -100,7 +100,10 @@ class Surveyor:
         cluster = await (await self._held.enter_async_context(shared_clusters())).get(self._conn_id)
         namespace = survey.namespace = await cluster.namespace(self._namespace)
         watches: dict[str, Informer[Any]] = {}
-        errors = (watch.error for watch in watches.values() if watch.error)
+
+        def first_error() -> KubeError | None:
+            return next((watch.error for watch in watches.values() if watch.error), None)
+
         try:
             async with asyncio.timeout(FIRST_LIST_SECONDS):
                 for name in await self._kinds_to_watch(cluster, namespace):
@@ -111,13 +114,13 @@ class Surveyor:
                 for watch in watches.values():
                     await watch.listed()
         except TimeoutError:
-            raise next(errors, KubeError("The cluster did not answer in time.")) from None
+            raise first_error() or KubeError("The cluster did not answer in time.") from None
 
         survey.has_ipus = IPU_JOB.name in watches
         silence, capacity = await asyncio.gather(
             _silence_of(cluster), cluster.vipu.capacity_if_known(FRESH_SECONDS) if survey.has_ipus else asyncio.sleep(0)
         )
-        if error := next(errors, silence):
+        if error := first_error() or silence:
             survey.problem = f"{explain(error)}. What is shown may be out of date."
 
         def pods_of(job: JobStatus) -> list[PodStatus]:

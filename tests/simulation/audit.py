@@ -114,11 +114,14 @@ class Audit:
         self._check_its_turn(job)
         self.jobs[job.uid] = job
 
+    def _tickets(self):
+        return filter(None, map(read_ticket, self.world.api.objects["configmaps"].values()))
+
     def _check_its_turn(self, job):
         if self.world.faults or self.scenario.hog_seconds or self.scenario.purpose != "finish":
             return
         priorities = dict(zip(self.world.tasks, self.scenario.priorities, strict=False))
-        for ticket in map(read_ticket, self.world.api.objects["configmaps"].values()):
+        for ticket in self._tickets():
             is_waiting = ticket.state == "waiting" and ticket.terms.job not in self.world.api.objects["ipujobs"]
             # If there is room for both, either waiter may be the quicker.
             is_kept_out = ticket.terms.ipus * ticket.terms.instances >= self.world.cluster.pool.free
@@ -211,7 +214,7 @@ class Audit:
         all_well = all(task.state == "success" for task in self.world.tasks)
         if self.scenario.purpose == "serve" and all_well and services != [self._served()]:
             self._wrong(f"leak: {services} are left, and the Service points at {self._served()}")
-        if tickets := list(self.world.api.objects["configmaps"]):
+        if tickets := [ticket.name for ticket in self._tickets()]:
             self._wrong(f"leak: the tickets {tickets} outlasted the reaper")
         if not left and self.world.cluster.pool.free != self.world.cluster.pool.size:
             self._wrong("leak: IPUs are still held")
