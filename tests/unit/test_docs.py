@@ -38,6 +38,7 @@ def test_shell_samples_parse():
         "rbac",
         "doctor",
         "debug",
+        "usage",
         "up",
         "down",
     }
