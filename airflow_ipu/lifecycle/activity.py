@@ -28,10 +28,13 @@ class Activity(Record):
     steps: dict[str, float] = {}
     # By the log's own timestamps, set right by `clock_lag`.
     last_output_at: float = 0
+    last_line_at: float = 0
     output_at_advance: float = 0
     first: Advance | None = None
     last: Advance | None = None
     advances: int = 0
+    # Its step has gone back, as a bar's does in each epoch.
+    has_counted_anew: bool = False
     clock_lag: float | None = None
     # From a rule with while_running.
     alarm: Failure | None = None
@@ -47,6 +50,7 @@ class Activity(Record):
     def see_report(self, rank: str, step: float | None, at: float, now: float) -> None:
         # Against the step before it, and not the highest: a bar may count from 0 again in each epoch.
         has_advanced = not self.steps if step is None else rank not in self.steps or step > self.steps[rank]
+        self.has_counted_anew |= step is not None and step < self.steps.get(rank, step)
         if step is not None and (rank in self.steps or len(self.steps) < MAX_RANKS):
             self.steps[rank] = step
         if not has_advanced:

@@ -10,6 +10,13 @@ from airflow_ipu.lifecycle.output import as_text
 from airflow_ipu.lifecycle.records import Failure, Outcome
 from airflow_ipu.lifecycle.waits import Batch
 
+# How a batch can be stopped early.
+ENDINGS = {
+    "error": Failure(code="bad_result", action="fail", message=""),
+    "fail": Failure(code="job_failed", action="fail", message=""),
+    "skip": Failure(code="job_failed", action="skip", message=""),
+}
+
 
 def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> None:
     """Gives the outcome a result for each shard, or a failure. Any instance's report covers them all."""
@@ -19,8 +26,8 @@ def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> N
             "The job has ended, but its report on the shards was not read. Those that are done will not run again."
         )
         outcome.failure = Failure(code="job_failed", action="restart", reason="NoReport", message=message)
-    elif "error" in report:
-        outcome.failure = Failure(code="bad_result", action="fail", message=report["error"])
+    elif ending := next((name for name in ENDINGS if name in report), None):
+        outcome.failure = ENDINGS[ending].model_copy(update={"message": str(report[ending])})
     elif len(failed := [index for index, slot in enumerate(report["slots"]) if not slot]) > batch.max_failed:
         outcome.failure = _failure(report["failures"], len(failed), batch)
     else:
@@ -31,7 +38,7 @@ def _is_report(value: Any, batch: Batch) -> bool:
     """A shard's own ::ipu-result:: line may be the last that was read."""
     if not isinstance(value, dict) or value.get("shards") != batch.count:
         return False
-    return isinstance(value.get("error"), str) or (
+    return bool(value.keys() & ENDINGS.keys()) or (
         isinstance(slots := value.get("slots"), list) and len(slots) == batch.count
     )
 

@@ -184,7 +184,7 @@ class _Clock:
         assert first
         assert last
         self.spend(warming_up, first.at - (last.at - first.at) / intervals if intervals else self.at)
-        if best_step is not None and first.step is not None and last.step is not None:
+        if best_step is not None and first.step is not None and last.step is not None and not activity.has_counted_anew:
             from_step = first.step - ((last.step - first.step) / intervals if intervals else 1)
             share = 1 if best_step >= last.step else max(best_step - from_step, 0) / max(last.step - from_step, 1e-9)
             self.spend("redone", self.at + min(share, 1) * (last.at - self.at))

@@ -31,11 +31,19 @@ class Point(NamedTuple):
 def numbers_in(fields: Mapping[str, object]) -> Values:
     """Those of a pattern's groups, or of a JSON object's members, that are numbers."""
     values: Values = {}
-    for name, given in fields.items():
+    for name, given in sorted(fields.items(), key=_is_dispensable):
         if len(name) <= MAX_NAME and len(values) < MAX_METRICS and (number := _number(given)) is not None:
             is_whole = number.is_integer() and abs(number) < 2**53
             values[name] = int(number) if is_whole else number if math.isfinite(number) else None
     return values
+
+
+def _is_dispensable(metric: tuple[str, object]) -> bool:
+    return metric[0] not in (STEP, TOTAL)
+
+
+def _bounded(values: Values) -> Values:
+    return values if len(values) <= MAX_METRICS else dict(sorted(values.items(), key=_is_dispensable)[:MAX_METRICS])
 
 
 def _number(given: object) -> float | None:
@@ -73,7 +81,7 @@ class Metrics(Record):
     reports: int = 0
 
     def add(self, at: float, values: Values) -> None:
-        self.last = dict(list((self.last | values).items())[:MAX_METRICS])
+        self.last = _bounded(self.last | values)
         self.last_at = max(round(at, 3), self.last_at)
         self.best_step = highest(self.best_step, values.get(STEP))
         if self.reports % self.stride == 0:
@@ -85,7 +93,7 @@ class Metrics(Record):
         stride = max(self.stride, later.stride)
         points = [point for each in (self, later) for point in each.series[::-1][:: stride // each.stride][::-1]]
         joined = Metrics(
-            last=dict(list((self.last | later.last).items())[:MAX_METRICS]),
+            last=_bounded(self.last | later.last),
             last_at=later.last_at or self.last_at,
             best_step=highest(self.best_step, later.best_step),
             points=points,

@@ -33,7 +33,7 @@ class LogReader:
     """Reads one response of `pods/log`, skipping what an earlier one gave. Memory is bounded."""
 
     def __init__(self, cursor: Cursor, on_output: Callable[[str, bytes], None] = lambda stamp, text: None) -> None:
-        """`on_output` gets each piece of text that is new, with its line's timestamp, without waiting for a newline."""
+        """`on_output` gets each piece of text that is new, at once. Only a line's first piece has a timestamp."""
         self.cursor, self._on_output = cursor, on_output
         self._to_skip = cursor.count
         self._replaying = bool(cursor.stamp)
@@ -53,14 +53,14 @@ class LogReader:
         self._append(rest)
         match = _STAMP.match(self._partial) if self._length > self.cursor.unfinished else None
         if match and not self._is_replayed(stamp := _stamp_in(match)):
-            self._on_output(stamp, self._take_new(self._partial, match.end()))
+            self._on_output("" if self.cursor.unfinished else stamp, self._take_new(self._partial, match.end()))
 
     def flush(self) -> Iterator[bytes]:
         """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
         line, self._partial = bytes(self._partial), bytearray()
         # The kubelet's own complaints have no timestamp.
         if (match := _STAMP.match(line)) and self._count(stamp := _stamp_in(match)):
-            self._on_output(stamp, self._take_new(line, match.end()).rstrip(b"\r"))
+            self._on_output("" if self.cursor.unfinished else stamp, self._take_new(line, match.end()).rstrip(b"\r"))
             self.cursor.unfinished = self._length = 0
             yield line[match.end() :]
         self._length = 0

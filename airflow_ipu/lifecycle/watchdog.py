@@ -50,7 +50,7 @@ def countdowns(instances: Instances, history: History, wait: RunWait) -> Iterato
         if progress and last and (limit := progress.stall_after):
             where = "reported no progress" if last.step is None else f"been at step {last.step:.15g}"
             stood_still_until = max(each.output_at_advance for each in activities) + limit
-            is_shown = all(pod.activity.last_output_at >= stood_still_until for pod in pods)
+            is_shown = all(pod.activity.last_line_at >= stood_still_until for pod in pods)
             yield Countdown(pods, since + limit, f"has {where} for {limit:g} s (progress.stall_after)", is_shown)
         elif progress and not last and (limit := progress.start_within):
             complaint = f"has reported no progress in its first {limit:g} s (progress.start_within)"

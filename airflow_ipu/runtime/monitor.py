@@ -45,10 +45,11 @@ class Monitor:
     def see_output(self, pod: PodRun, stamp: str, text: bytes, secrets: Sequence[str]) -> None:
         """Any new bytes. A line's last drawing is left to `see_line`, since MPI may have split it."""
         activity, now = pod.activity, time.time()
-        activity.heard_at, at = now, activity.cluster_time(seconds(stamp) or now, now)
-        # A line that came in pieces has only its first piece's timestamp.
-        is_bar = b"\r" in text
-        activity.last_output_at = max(at if not is_bar or pod.ended else now, activity.last_output_at)
+        at, is_bar = activity.cluster_time(seconds(stamp) or now, now) if stamp else now, b"\r" in text
+        # The end of an ordinary line may simply have come in the next read.
+        if stamp or is_bar:
+            activity.last_output_at = max(at, activity.last_output_at)
+        activity.heard_at, activity.last_line_at = now, at if stamp else activity.last_line_at
         if self._history.silent_since:
             self._wake()
         if is_bar and (self._pattern or self._rules or PROGRESS_MARK.encode() in text):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -16,8 +17,10 @@ from airflow_ipu.lifecycle.metrics import MAX_POINTS, Metrics, numbers_in
 from airflow_ipu.lifecycle.output import LogReader
 from airflow_ipu.lifecycle.usage import JobUsage, Times, merged
 from airflow_ipu.lifecycle.verdict import Pending, assess
+from airflow_ipu.runtime.monitor import Monitor
+from airflow_ipu.runtime.story import TaskLog
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.spec.options import RunOptions
+from airflow_ipu.spec.options import Progress, RunOptions
 from airflow_ipu.spec.validation import InvalidSpec, validated
 from tests.unit import model
 from tests.unit.model import T0
@@ -147,3 +150,21 @@ def test_the_report_cuts_jobs_at_its_edges_and_keeps_text_from_becoming_a_formul
     ]
     rows = list(csv.DictReader(io.StringIO(as_csv(report(jobs, "c", T0, T0 + 7200, "dag", 16)))))
     assert sum(float(row["hours"]) for row in rows if row["dag"] == "'-1+1") == pytest.approx(8, abs=1e-4)
+
+
+def test_the_step_is_kept_however_many_metrics_come_before_it():
+    (metrics := Metrics()).add(0, numbers_in({f"class{n}": n for n in range(50)}))
+    metrics.add(1, numbers_in({f"class{n}": n for n in range(50)} | {"step": 7}))
+    assert (metrics.last["step"], len(metrics.last)) == (7, 32)
+
+
+def test_an_old_bar_that_is_read_late_does_not_stand_in_for_a_fresh_read():
+    job, history = seen(("job-worker-0", "a", 0))
+    wait = model.wait().model_copy(update={"logs": "show", "progress": Progress(stall_after=60)})
+    pod = history.pods["a"]
+    pod.activity.see_report("", 1, T0 + 10, T0 + 10)
+    pod.activity.bound_lag(0)
+    with mock.patch("time.time", return_value=T0 + 1000):
+        for stamp in (model.stamp(11), ""):
+            Monitor(wait, history, TaskLog(), print, print).see_output(pod, stamp, b"loading\rloading", ())
+    assert isinstance(assess(job, history, wait, T0 + 1000), Pending)

@@ -111,17 +111,74 @@ def stops_early(shards):
     yield next(shards)
 
 
+def exits(shards):
+    for _ in shards:
+        raise SystemExit(0)
+    yield
+
+
+def fails_at_the_end(shards):
+    yield from shards
+    raise OSError("cannot upload")
+
+
+def gives_up(shards):
+    class AirflowFailException(Exception):
+        pass
+
+    for _ in shards:
+        raise AirflowFailException("no use")
+    yield
+
+
 def yields_an_object(shards):
     yield from (object() for _ in shards)
 
 
 @pytest.mark.parametrize(
     ("work", "words"),
-    [(skips, "fewer"), (stops_early, "fewer"), (doubles, "more results"), (yields_an_object, "not JSON")],
+    [
+        (skips, "fewer"),
+        (stops_early, "fewer"),
+        (exits, "fewer"),
+        (fails_at_the_end, "after its last shard"),
+        (gives_up, "no use"),
+        (doubles, "more results"),
+        (yields_an_object, "not JSON"),
+    ],
 )
 def test_a_function_must_yield_one_result_for_each_shard(job, work, words):
     failure = job(5, work).outcome().failure
     assert (words in failure.message, failure.is_final) == (True, True)
+
+
+def one_too_many_later(shards):
+    import os
+    import time
+
+    for _ in shards:
+        yield "header"
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        yield "real"
+
+
+def test_an_idle_instance_does_not_report_while_another_function_runs(job):
+    two = job(1, one_too_many_later)
+    two.start()
+    wait_for(lambda: list(two.folder.rglob("0.0.end")))
+    idle = two.start()
+    with pytest.raises(subprocess.TimeoutExpired):
+        idle.wait(1.5)
+    (two.folder / "go").touch()
+    assert "more results" in two.outcome(idle).failure.message
+
+
+def test_no_part_of_a_secret_is_parted_from_the_rest(job):
+    secret = "SECRET" + "x" * 30
+    failing = job(1, f"printf '%185s {secret[:9]}' a; sleep 1.2; echo {secret[9:]}; exit 1", retries=0)
+    assert "SECRET" not in "".join(failing.outcome().failure.last_lines)
+    assert secret in (failing.folder / "output-0").read_text()
 
 
 def in_threes(shards):

@@ -94,9 +94,8 @@ def call() -> Any:
         value = asyncio.run(value) if inspect.iscoroutine(value) else value
     except Exception as error:
         traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        for kind in type(error).__mro__:
-            if kind.__name__ in ENDINGS:
-                return {ENDINGS[kind.__name__]: str(error)}
+        if ending_for(error):
+            return {ending_for(error): str(error)}
         sys.exit(1)
     try:
         return {"value": encode(value)}
@@ -121,12 +120,21 @@ def call_for_shards(replies: Any, requests: Any) -> None:
             yield decode(given[0])
 
     arguments = decode(json.loads(os.environ.pop("IPU_TASK_ARGUMENTS")))
-    for result in load(arguments["defaults"])(shards(), *arguments["args"][1:], **arguments["kwargs"]) or ():
-        try:
-            request(result=encode(result))
-        except (TypeError, RecursionError) as error:
-            return request(error=f"The function yielded a result that is not JSON: {error}.")
-    request(returned=True)
+    try:
+        for result in load(arguments["defaults"])(shards(), *arguments["args"][1:], **arguments["kwargs"]) or ():
+            try:
+                request(result=encode(result))
+            except (TypeError, RecursionError) as error:
+                return request(ending="error", message=f"The function yielded a result that is not JSON: {error}.")
+    except Exception as error:
+        ending = ending_for(error)
+        if ending:
+            request(ending=ending, message=f"The function raised {type(error).__name__}: {error}")
+        raise
+
+
+def ending_for(error: Exception) -> Any:
+    return next((ENDINGS[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in ENDINGS), None)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Any, Deque, Dict, Iterator, List, Optional
+from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional
 
 from airflow_ipu.spec.in_pod.shard_board import LEASE_SECONDS, Board, Claim
 
@@ -25,21 +25,30 @@ LAST_LINES = 20
 # The report is one line of at most a mebibyte, which the results share with the failures.
 FAILURES_DESCRIBED = 3
 LINE_WIDTH = 200
+# As a container runtime does, of output that has no newline.
+HELD_BYTES = 16384
 LONGEST_LINE = 2 * 1024 * 1024
 RESULT_LINE = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *::ipu-result::(.*)")
+
+
+def shortened(text: str) -> str:
+    """Between two words, since part of a secret would not be masked."""
+    return text if len(text) <= LINE_WIDTH else text[:LINE_WIDTH].rpartition(" ")[0] + " ..."
 
 
 class Output:
     """Passes the program's output on as it comes, and remembers its last lines and its result."""
 
     def __init__(self) -> None:
-        self._lock, self._unfinished = threading.Lock(), b""
+        self._lock, self._is_in_a_line = threading.Lock(), False
+        # The line that has no end yet, and the part of it that has not been passed on.
+        self._unfinished = self._held = b""
         self.lines: Deque[str] = collections.deque(maxlen=LAST_LINES)
         self.result: Optional[bytes] = None
 
     def say(self, text: str) -> None:
         with self._lock:
-            self._write(b"\n" * bool(self._unfinished) + text.encode() + b"\n")
+            self._write(b"\n" * self._is_in_a_line + text.encode() + b"\n")
 
     def copy_from(self, pipe: Any) -> None:
         with pipe:
@@ -50,17 +59,30 @@ class Output:
 
     def _take(self, chunk: bytes) -> None:
         with self._lock:
-            self._write(chunk)
+            # A line of ours in the middle of a secret would keep that from being masked.
+            self._held += chunk
+            end = max(self._held.rfind(b"\n"), self._held.rfind(b"\r")) + 1
+            end = len(self._held) if len(self._held) - end >= HELD_BYTES else end
+            self._write(self._held[:end])
+            self._held = self._held[end:]
             *lines, rest = (self._unfinished + chunk).split(b"\n")
             self._unfinished = rest[:LONGEST_LINE]
         for line in lines:
             found = RESULT_LINE.search(line)
             self.result = found[1] if found else self.result
-            self.lines.append(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")[:LINE_WIDTH])
+            self.lines.append(shortened(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")))
 
     def _write(self, data: bytes) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
+        self._is_in_a_line = not data.endswith(b"\n") if data else self._is_in_a_line
+
+
+class Talk(NamedTuple):
+    """How many shards a function was given, and whether it was told that there are no more."""
+
+    given: int
+    is_exhausted: bool
 
 
 class Runner:
@@ -75,6 +97,8 @@ class Runner:
         self.child: Any = None
         self.in_hand: List[Claim] = []
         self.is_stopping = self.has_begun = False
+        # Results that the function has yielded while it has further shards in hand.
+        self.results: List[Any] = []
         self._reported = -1
 
     def run(self) -> int:
@@ -85,9 +109,13 @@ class Runner:
             if claim is None:
                 break
             self.in_hand = [claim]
-            code = self._run_function() if self.is_function else self._run_command(claim)
+            with self.board.being_busy() if self.is_function else contextlib.nullcontext():
+                code = self._run_function() if self.is_function else self._run_command(claim)
             if code:
                 return code
+        # Another instance's function may still be tidying up, or be about to yield a result too many.
+        while not (self.is_stopping or self.board.ending) and self.board.is_anyone_busy:
+            time.sleep(IDLE_SECONDS)
         if self.is_stopping:
             return 143
         self._report_progress()
@@ -115,13 +143,14 @@ class Runner:
                 self._report_progress()
 
     def _report_progress(self) -> None:
-        if self._reported != len(self.board.settled):
-            self._reported = len(self.board.settled)
-            self.output.say("::ipu-progress::" + json.dumps({"shards_done": self._reported}))
+        done = len(self.board.settled) + len(self.results)
+        if self._reported != done:
+            self._reported = done
+            self.output.say("::ipu-progress::" + json.dumps({"shards_done": done}))
 
     def _await_shard(self) -> Optional[Claim]:
         """An idle instance stays, since another may die with a shard in hand."""
-        while not (self.is_stopping or self.board.error):
+        while not (self.is_stopping or self.board.ending):
             claim = self.board.take()
             if claim or self.board.is_settled:
                 return claim
@@ -147,7 +176,7 @@ class Runner:
         return code
 
     def _run_command(self, claim: Claim) -> int:
-        item = self.items[claim.shard]
+        item, self.has_begun = self.items[claim.shard], True
         with tempfile.NamedTemporaryFile(dir=self.board.folder, suffix=".draft") as file:
             env = {"IPU_SHARD": item if isinstance(item, str) else json.dumps(item), "IPU_RESULT_FILE": file.name}
             code = self._wait(self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard))))
@@ -173,44 +202,49 @@ class Runner:
         os.close(its_replies)
         os.close(its_requests)
         with open(asked, "rb", buffering=0) as requests, open(replies, "wb", buffering=0) as reply:
-            given = self._converse(requests, reply)
-        if self.board.error:
+            talk = self._converse(requests, reply)
+        if self.board.ending:
             self.child.terminate()
-        code, in_hand, self.in_hand = self._wait(copier), self.in_hand, []
-        is_to_blame = code and given and not (self.is_stopping or self.board.error)
-        if is_to_blame and len(in_hand) == 1:
+        code, in_hand, self.in_hand, self.results = self._wait(copier), self.in_hand, [], []
+        if self.is_stopping or self.board.ending or (code and not talk.given):
+            for claim in in_hand:
+                self.board.end(claim, "released")
+            return 0 if self.is_stopping or self.board.ending else 1
+        if not code and (in_hand or not talk.is_exhausted):
+            self.board.abandon("The function ended with fewer results than it has shards; yield one for each.")
+        elif code and talk.is_exhausted and not in_hand:
+            self.board.abandon(f"The function failed after its last shard, with exit code {code}. Its log says why.")
+        elif len(in_hand) == 1:
             self._fail(in_hand[0], code)
         else:
             for claim in in_hand:
-                self.board.end(claim, "suspect" if is_to_blame else "released")
-        return 1 if code and not (given or self.is_stopping or self.board.error) else 0
+                self.board.end(claim, "suspect")
+        return 0
 
-    def _converse(self, requests: Any, reply: Any) -> int:
-        """Returns how many shards the function was given. The first is in hand already."""
-        results: List[Any] = []
+    def _converse(self, requests: Any, reply: Any) -> Talk:
+        """The first shard is in hand already."""
         given, is_exhausted = 0, False
         for request in self._requests(requests):
             if "next" in request:
+                self.has_begun = True
                 claim = None if is_exhausted else self._next_for_function() if given else self.in_hand[0]
                 given, is_exhausted = given + bool(claim), claim is None
                 with contextlib.suppress(BrokenPipeError):
                     reply.write(json.dumps([self.items[claim.shard]] if claim else []).encode() + b"\n")
-            elif "error" in request:
-                self.board.abandon(request["error"])
-            elif "result" in request and (not given or len(results) == len(self.in_hand)):
+            elif "ending" in request:
+                self.board.abandon(request["message"], request["ending"])
+            elif not given or len(self.results) == len(self.in_hand):
                 self.board.abandon("The function yielded more results than it had taken shards.")
-            elif "result" in request:
-                results.append(request["result"])
-            elif "returned" in request and (self.in_hand or not is_exhausted):
-                self.board.abandon("The function ended with fewer results than it has shards; yield one for each.")
+            else:
+                self.results.append(request["result"])
             # Only when the counts agree is it certain that no result belongs to a later shard.
-            if results and len(results) == len(self.in_hand):
-                for claim, result in zip(self.in_hand, results):
+            if self.results and len(self.results) == len(self.in_hand):
+                finished, self.in_hand, self.results = list(zip(self.in_hand, self.results)), [], []
+                for claim, result in finished:
                     self._finish(claim, result)
-                self.in_hand, results = [], []
-            if self.board.error:
+            if self.board.ending:
                 break
-        return given
+        return Talk(given, is_exhausted)
 
     def _requests(self, pipe: Any) -> Iterator[Dict[str, Any]]:
         """Until the function's process has ended. One that it forked may keep the pipe open for longer."""
@@ -241,7 +275,6 @@ class Runner:
             )
         else:
             self.board.end(claim, "done", result=result)
-        self.has_begun = True
 
     def _fail(self, claim: Claim, code: int) -> None:
         code = 128 - code if code < 0 else code
@@ -249,11 +282,11 @@ class Runner:
             self.output.say(f"An attempt at {self._name(claim.shard)} failed with exit code {code}")
 
     def _name(self, shard: int) -> str:
-        return f"shard {shard}" + ("" if isinstance(self.items, range) else f" ({self.items[shard]!r:.200})")
+        return f"shard {shard}" + ("" if isinstance(self.items, range) else f" ({shortened(repr(self.items[shard]))})")
 
     def _report(self) -> Dict[str, Any]:
-        if self.board.error:
-            return {"shards": len(self.items), "error": self.board.error}
+        if self.board.ending:
+            return {"shards": len(self.items), **self.board.ending}
         ends = [self.board.settled[shard] for shard in range(len(self.items))]
         failed = [shard for shard, end in enumerate(ends) if end["how"] != "done"]
         return {

@@ -4,11 +4,12 @@ Each attempt at a shard has two files: its claim, and its end. Both are made by 
 are never changed. The next attempt can be claimed only once the last has ended badly, so a finished shard stays so.
 """
 
+import contextlib
 import json
 import os
 import time
 import uuid
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 # An instance whose heartbeat stands still for so long is taken for dead.
 LEASE_SECONDS = float(os.environ.get("IPU_SHARD_LEASE", 30))
@@ -35,7 +36,10 @@ class Board:
         self._failed_here: List[int] = []
         # By instance: its heartbeat, and since when that has been the same, by our own clock.
         self._heartbeats: Dict[str, Tuple[Any, float]] = {}
-        os.makedirs(folder, exist_ok=True)
+        self._rescan_at = 0.0
+        # Has a file for each instance whose function has yet to return.
+        self._busy = os.path.join(folder, "busy")
+        os.makedirs(self._busy, exist_ok=True)
         self.beat()
 
     @property
@@ -47,7 +51,7 @@ class Board:
 
     def take(self, alone: bool = True) -> Optional[Claim]:
         """A shard that is free now. Unless it would run `alone`, no suspect one is given."""
-        claim = self._take_from(self._elsewhere, alone)
+        claim = self._rescan(alone)
         while claim is None and self._next < self.count:
             shard, self._next = self._next, self._next + 1
             claim = self._try(shard, alone)
@@ -69,13 +73,33 @@ class Board:
     def has_lost(self, claim: Claim) -> bool:
         return self._read(_name(claim.shard, claim.attempt, "end")) is not None
 
-    def abandon(self, error: str) -> None:
-        """Stops every instance, for a fault that no retry can mend."""
-        self._link("error", error)
+    def abandon(self, message: str, ending: str = "error") -> None:
+        """Stops every instance, for a fault that no retry can mend, or for a skip."""
+        self._link("ending", {ending: message})
 
     @property
-    def error(self) -> Optional[str]:
-        return self._read("error")
+    def ending(self) -> Optional[Dict[str, str]]:
+        return self._read("ending")
+
+    @contextlib.contextmanager
+    def being_busy(self) -> Iterator[None]:
+        with open(os.path.join(self._busy, self.me), "w"):
+            pass
+        yield
+        os.unlink(os.path.join(self._busy, self.me))
+
+    @property
+    def is_anyone_busy(self) -> bool:
+        return not all(map(self._is_dead, os.listdir(self._busy)))
+
+    def _rescan(self, alone: bool) -> Optional[Claim]:
+        """Seldom enough to take a tenth of the time at most, since functions that read ahead leave many behind."""
+        began = time.monotonic()
+        if began < self._rescan_at:
+            return None
+        claim = self._take_from(self._elsewhere, alone)
+        self._rescan_at = 0 if claim else began + 10 * (time.monotonic() - began)
+        return claim
 
     def _take_from(self, shards: List[int], alone: bool) -> Optional[Claim]:
         for position, shard in enumerate(shards):
