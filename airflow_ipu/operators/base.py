@@ -41,6 +41,13 @@ def spec_errors(task_id: str) -> Iterator[None]:
 
 
 class IPUBaseOperator(BaseOperator):
+    """What every operator and sensor of this provider shares.
+
+    :param kubernetes_conn_id: The cluster's connection. The default is `kubernetes_default`.
+    :param namespace: The default is the connection's.
+    :param deferrable: Wait in the triggerer, and not on a worker. The default is `[operators] default_deferrable`.
+    """
+
     template_fields: Sequence[str] = ("kubernetes_conn_id", "namespace")
     ui_color = "#ffd9d2"
 

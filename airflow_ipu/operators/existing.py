@@ -40,7 +40,12 @@ class _ExistingJobOperator(IPUBaseOperator):
 
 
 class IPUScaleOperator(_ExistingJobOperator):
-    """Sets a job's number of instances, and waits until exactly that many are ready."""
+    """Sets a job's number of instances, and waits until exactly that many are ready.
+
+    :param job: The name of a job or of a service, or the dict that an operator returned.
+    :param instances: The number of instances to have.
+    :param timeouts: How long they may take to get IPUs and be ready, as `Timeouts`.
+    """
 
     template_fields: Sequence[str] = ("instances", *_ExistingJobOperator.template_fields)
 
@@ -97,7 +102,11 @@ class IPUScaleOperator(_ExistingJobOperator):
 
 
 class IPUDeleteOperator(_ExistingJobOperator):
-    """Deletes a job and its Service, and waits until its IPUs are free. A job that has gone is no error."""
+    """Deletes a job and its Service, and waits until its IPUs are free. A job that has gone is no error.
+
+    :param job: The name of a job or of a service, or the dict that an operator returned.
+    :param timeouts: A `Timeouts`, whose `deletion` applies.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

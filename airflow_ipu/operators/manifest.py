@@ -33,7 +33,11 @@ def _size(source: Any) -> dict[str, Any]:
 
 
 class IPUJobOperator(IPURunOperator):
-    """Runs an IPUJob from its manifest: a dict, YAML or JSON text, or a file's path. All are templated."""
+    """Runs an IPUJob from its manifest. `IPURunOperator` describes the other arguments.
+
+    :param manifest: A dict, YAML or JSON text, or a file's path. All are templated.
+    :param ipu_pool: An Airflow pool in which the task takes one slot for each IPU.
+    """
 
     template_fields: Sequence[str] = ("manifest", *IPURunOperator.template_fields)
     template_fields_renderers = {"manifest": "yaml"}

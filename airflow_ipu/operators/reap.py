@@ -19,7 +19,10 @@ def _look_up(task: TaskRef) -> TaskFacts | None:
 
 
 class IPUReapOperator(IPUBaseOperator):
-    """Deletes jobs whose task has ended, and services past their `max_lifetime`. Returns their names."""
+    """Deletes jobs whose task has ended, and services past their `max_lifetime`. Returns their names.
+
+    :param dry_run: Only say what would be deleted.
+    """
 
     def __init__(self, *, dry_run: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)

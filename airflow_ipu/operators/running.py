@@ -32,6 +32,21 @@ LARGE_ARCHIVE = 256 * 1024
 
 
 class IPURunOperator(IPUBaseOperator):
+    """What the operators that run a job share. They return a dict, and each of its keys is also an XCom.
+
+    :param restart_policy: A `RestartPolicy`, or only its type.
+    :param infra_restarts: How many more restarts are allowed for evictions, lost nodes and the like.
+    :param failure_rules: `FailureRule` objects, which are tried before the built-in ones.
+    :param timeouts: How long each stage may take, as `Timeouts`.
+    :param keep: When to keep a job that has ended. A kept job may hold its IPUs.
+    :param keep_for: The time after which the reaper deletes a kept job.
+    :param wait: With `False`, the task ends once the job is submitted, and an `IPUJobSensor` follows it.
+    :param get_logs: Whether the job's output goes to the task's log.
+    :param progress: How to read the job's metrics, as `Progress`.
+    :param labels: They go on the job, its pods and its metrics, and group the usage report.
+    :param ipu_priority: With a number, the task waits its turn for IPUs. Higher goes first.
+    """
+
     template_fields: Sequence[str] = (
         *IPUBaseOperator.template_fields,
         "restart_policy",

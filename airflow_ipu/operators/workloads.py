@@ -56,6 +56,27 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
 
 
 class IPUWorkloadOperator(IPURunOperator):
+    """What the operators that build their job share. `IPURunOperator` has the arguments for restarts and timeouts.
+
+    :param image: The container image.
+    :param command: A string runs in `/bin/sh`, and a list runs as it is.
+    :param code: A folder's path or a `Code`. The command starts in a copy of it.
+    :param ipus: The size of a partition, which is a power of two. The default is 1.
+    :param accelerator: In place of IPUs: `nvidia`, `amd`, `tpu`, `c600`, `cpu` or any resource name.
+    :param devices: How many of the accelerator's devices, over all workers.
+    :param env: The job's variables, as a dict or a list of `V1EnvVar`.
+    :param poprun: Run the command through poprun, as this `PopRun` says.
+    :param storage: The volume for checkpoints, logs and caches, as `Storage`.
+    :param profile: Record PopVision's graph profile and system trace on `storage`.
+    :param host: What a worker needs from its machine, as `Host`.
+    :param placement: Where the pods may run, as `Placement`.
+    :param mounts: Secrets, ConfigMaps and claims, as `Mount` objects.
+    :param pod_template: A dict, a Kubernetes model or a file's path, which is merged over the built pod.
+    :param fallback: `Fallback` objects, which are tried in turn if the devices do not come.
+    :param interactive_ttl: The IPUJob's `interactive.ttl`.
+    :param ipu_pool: An Airflow pool in which the task takes one slot for each IPU.
+    """
+
     template_fields: Sequence[str] = (
         *("image", "command", "code", "ipus", "env", "poprun", "storage", "profile", "host", "placement", "mounts"),
         *("accelerator", "devices", "pod_template", "fallback", "interactive_ttl", *IPURunOperator.template_fields),
@@ -175,7 +196,12 @@ def check_partial(arguments: Mapping[str, Any], serving: bool = False) -> None:
 
 
 class IPUTrainingOperator(IPUWorkloadOperator):
-    """Runs `command` on a partition of `ipus` IPUs, through poprun if asked, and waits for it to finish."""
+    """Runs `command` on a partition of `ipus` IPUs, or on another accelerator, and waits for it to finish.
+
+    `IPUWorkloadOperator` describes the other arguments.
+
+    :param workers: How many pods the job is spread over.
+    """
 
     template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "workers")
 
@@ -188,7 +214,13 @@ class IPUTrainingOperator(IPUWorkloadOperator):
 class IPUInferenceOperator(IPUWorkloadOperator):
     """Runs `instances` copies of `command`, each on its own partition. `result` is a list, one for each.
 
-    With `shards`, the instances run `command` once for each shard, and `result` has one entry for each shard.
+    `IPUWorkloadOperator` describes the other arguments.
+
+    :param instances: How many copies run side by side.
+    :param shards: A list, or a number. The instances then run `command` once for each shard, and `result` has one entry
+        for each shard.
+    :param shard_retries: How many more times a shard that failed is run.
+    :param max_failed_shards: How many shards may fail without failing the task.
     """
 
     template_fields: Sequence[str] = (
@@ -221,7 +253,15 @@ class IPUInferenceOperator(IPUWorkloadOperator):
 
 
 class IPUServeOperator(IPUWorkloadOperator):
-    """Starts `instances` servers behind a Service, and returns its `url` when all are ready. They outlive the task."""
+    """Starts `instances` servers behind a Service, and returns its `url` when all are ready. They outlive the task.
+
+    `IPUWorkloadOperator` describes the other arguments.
+
+    :param port: The port that the server listens on, which it also finds in `$IPU_SERVE_PORT`.
+    :param instances: How many servers to start.
+    :param name: A fixed name for the Service. A later run then replaces this one's job once its own is ready.
+    :param max_lifetime: The time after which the reaper deletes the service.
+    """
 
     template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances", "port", "name", "max_lifetime")
     operator_extra_links = (links.JobLink(), links.ServiceLink())  # type: ignore[assignment]

@@ -17,7 +17,12 @@ class _Wanted(Options):
 
 
 class IPUCapacitySensor(IPUBaseSensor):
-    """Waits until `partitions` partitions of `ipus` IPUs are free. It reserves nothing."""
+    """Waits until `partitions` partitions of `ipus` IPUs are free. It reserves nothing.
+
+    :param ipus: The size of each partition.
+    :param partitions: How many must be free at once.
+    :param poke_interval: The seconds between two looks.
+    """
 
     template_fields: Sequence[str] = ("ipus", "partitions", *IPUBaseOperator.template_fields)
 

@@ -31,7 +31,10 @@ class _JobSensor(IPUBaseSensor):
 
 
 class IPUPartitionSensor(_JobSensor):
-    """Waits until a job has, or has had, its partition."""
+    """Waits until a job has, or has had, its partition.
+
+    :param job: The name of a job or of a service, or the dict that an operator returned.
+    """
 
     def _sense(self, context: Any, deadline: float) -> Any:
         from airflow_ipu.lifecycle.waits import PartitionReady
@@ -47,7 +50,14 @@ class IPUPartitionSensor(_JobSensor):
 
 
 class IPUJobSensor(_JobSensor):
-    """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`."""
+    """Waits until a job has finished, and fails if it failed. It deletes a `wait=False` job, by that job's `keep`.
+
+    :param job: The name of a job or of a service, or the dict that an operator returned.
+    :param timeouts: How long each stage may take, as `Timeouts`.
+    :param failure_rules: `FailureRule` objects, which are tried before the built-in ones.
+    :param get_logs: Whether the job's output goes to the task's log.
+    :param progress: How to read the job's metrics, as `Progress`.
+    """
 
     template_fields: Sequence[str] = ("timeouts", "progress", *_JobSensor.template_fields)
 

@@ -16,7 +16,17 @@ _PASSWORD_IN_URL = re.compile(r"^\w+://[^/@]*:[^/]*@|^https?://[^/@]{30,}@")
 
 
 class Code(Options):
-    """A folder, or a commit of a git repository. The job's command starts in a writable copy of it."""
+    """A folder, or a commit of a git repository. The job's command starts in a writable copy of it.
+
+    :param path: The folder, absolute or relative to the DAG file.
+    :param exclude: What to leave out, as patterns of a `.gitignore`.
+    :param requirements: What to install first. An item that ends in `.txt` or `.in` is a file of the code, and any
+        other is a line for pip.
+    :param git: The repository's URL, in place of `path`.
+    :param ref: A branch, a tag or a commit. The default is the repository's `HEAD`.
+    :param subdir: The one folder of the repository to send.
+    :param secret: The Kubernetes Secret that holds the repository's token or SSH key.
+    """
 
     path: Text | None = None
     exclude: list[str] = []

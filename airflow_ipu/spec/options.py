@@ -63,7 +63,12 @@ ExitCodes = Annotated[str | None, BeforeValidator(_as_ranges)]
 
 
 class RestartPolicy(Options):
-    """The IPUJob's `spec.restartPolicy`. With `ExitCode`, the listed codes restart."""
+    """The IPUJob's `spec.restartPolicy`.
+
+    :param type: When a failed pod is restarted. `OnFailure` restarts after any failure, and `Never` after none.
+    :param back_off_limit: How many restarts are allowed.
+    :param exit_codes: With `ExitCode`, the codes that restart, such as `[1, 137]` or `"128-255"`.
+    """
 
     type: Literal["Always", "OnFailure", "Never", "ExitCode"] = "OnFailure"
     back_off_limit: Budget = 3
@@ -95,7 +100,20 @@ class RestartPolicy(Options):
 
 
 class Timeouts(Options):
-    """How long each stage may take, in seconds or as a `timedelta`. `None` waits for ever."""
+    """How long each stage may take, in seconds or as a `timedelta`. `None` waits for ever.
+
+    :param controller: For the controller to write any status.
+    :param partition: For devices, for quota, or for a turn in a queue.
+    :param gang: For the rest of a Job's workers to get a node once one has. The Job then queues again.
+    :param pod_start: For a pod to start, its image pull included.
+    :param pod_error: From the first report of a failed pull, a missing Secret or a volume that cannot be mounted.
+    :param ready: For a service's instances to be ready.
+    :param deletion: For a deleted job to go.
+    :param silence: With no output. The job has then hung, and is restarted.
+    :param run: On the devices, over all attempts. The task then fails with no retry.
+    :param restart_grace: For the controller to make a restart that is due. It cannot be `None`.
+    :param back_off: The pause before the first resubmission, which doubles up to 300 seconds. It cannot be `None`.
+    """
 
     controller: Seconds | None = 120
     partition: Seconds | None = 24 * 3600
@@ -116,7 +134,18 @@ class Timeouts(Options):
 
 
 class FailureRule(Options):
-    """Matches a failed pod on every condition given, and says what happens next."""
+    """Matches a failed pod on every condition given, and says what happens next.
+
+    :param action: `restart` may use `infra_restarts`, `retry` uses only the restart policy and Airflow's retries, and
+        `fail` and `skip` end the task.
+    :param exit_codes: The codes that match, such as `[1, 137]` or `"128-255"`.
+    :param reasons: The reasons that match, such as `OOMKilled`.
+    :param log_pattern: A regular expression, which is searched for in the pod's last 200 lines.
+    :param advice: Text to add to the failure's message.
+    :param while_running: Act as soon as a line matches, without waiting for the pod to end.
+    :param avoid_node: The node is at fault, so the next job stays away from it.
+    :param is_symptom: The failure only shows that another rank has failed, so that rank is taken for the cause.
+    """
 
     action: Action
     exit_codes: ExitCodes = None
@@ -124,9 +153,7 @@ class FailureRule(Options):
     log_pattern: Pattern | None = None
     advice: str = ""
     while_running: bool = False
-    # The node is at fault, so the next job stays away from it.
     avoid_node: bool = False
-    # It only shows that another rank has failed.
     is_symptom: bool = False
 
     @model_validator(mode="after")
@@ -137,7 +164,14 @@ class FailureRule(Options):
 
 
 class Progress(Options):
-    """How to read a job's metrics from its output, and how long its `step` may stand still."""
+    """How to read a job's metrics from its output, and how long its `step` may stand still.
+
+    :param pattern: A regular expression with a named group for each metric. The group `step` tells how far the job has
+        got.
+    :param total: The step at which the job is done.
+    :param stall_after: The job has hung if its step does not advance for this long.
+    :param start_within: The job has hung if a pod runs for this long without its first report.
+    """
 
     pattern: Pattern | None = None
     total: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
@@ -153,17 +187,32 @@ class Progress(Options):
 
 
 class Storage(Options):
-    """A PersistentVolumeClaim for checkpoints, logs, profiles and Poplar's executable cache."""
+    """A PersistentVolumeClaim for checkpoints, logs, profiles and Poplar's executable cache.
+
+    :param claim: The claim's name. Every node must be able to mount it.
+    :param mount_path: Where the job sees the volume.
+    :param cache: Keep compiled executables there, for all runs to share.
+    :param folders_made_by: The kubelet makes the task's folders as root. Choose `pod` if an NFS server denies that.
+    """
 
     claim: ObjectName
     mount_path: str = Field("/mnt/ipu", pattern=r"^/\S+$")
     cache: bool = True
-    # The kubelet makes them as root, which an NFS server may deny.
     folders_made_by: Literal["kubelet", "pod"] = "kubelet"
 
 
 class PopRun(Options):
-    """poprun's arithmetic. What is left out follows from the job's `ipus` and `workers`."""
+    """poprun's arithmetic. What is left out follows from the job's `ipus` and `workers`.
+
+    :param replicas: The number of copies of the model.
+    :param ipus_per_replica: The IPUs that one copy takes.
+    :param instances: The number of processes, over all workers.
+    :param interface: The network interface that the workers talk over.
+    :param forward_env: The names of further variables to pass to every process.
+    :param args: Further arguments for poprun.
+    :param hosts: The workers' names for `--host`, such as `"{job}-worker-{index}"`. Only the IPU Operator knows them,
+        so there is no default.
+    """
 
     replicas: Count | None = None
     ipus_per_replica: Count | None = None
@@ -171,7 +220,6 @@ class PopRun(Options):
     interface: str | None = None
     forward_env: Names = []
     args: list[Text] = []
-    # The workers' names, for poprun's --host. Only the IPU Operator knows them, so there is no default.
     hosts: str | None = None
 
     @field_validator("hosts")
@@ -183,7 +231,14 @@ class PopRun(Options):
 
 
 class Host(Options):
-    """What a worker needs from the machine that it runs on."""
+    """What a worker needs from the machine that it runs on.
+
+    :param cpu: The cores to ask for, such as `4` or `"500m"`.
+    :param memory: The memory to ask for, such as `"16Gi"`.
+    :param shared_memory: Whether `/dev/shm` is a volume in memory, or that volume's size.
+    :param host_ipc: Whether a pod on IPUs shares the host's IPC namespace.
+    :param ipc_lock: Whether a pod on IPUs gets the `IPC_LOCK` capability.
+    """
 
     cpu: Cores | None = None
     memory: Bytes | None = None
@@ -193,14 +248,23 @@ class Host(Options):
 
 
 class Placement(Options):
-    """Where a job's pods may run, and as whom."""
+    """Where a job's pods may run, and as whom.
+
+    :param node_selector: The labels that a node must have.
+    :param tolerations: The pods' tolerations, as dicts or `V1Toleration` objects.
+    :param priority_class: The pods' PriorityClass.
+    :param service_account: The account that the pods run as.
+    :param pull_secrets: The Secrets with which the image is pulled.
+    :param queue: The LocalQueue of Kueue's to hand the Job to. It is not for IPUs.
+    :param tpu_type: The kind of TPU, such as `v5e`.
+    :param tpu_topology: The slice's shape, such as `4x4`.
+    """
 
     node_selector: dict[str, Text] = {}
     tolerations: list[KubeObject] = []
     priority_class: str | None = None
     service_account: str | None = None
     pull_secrets: Names = []
-    # A LocalQueue of Kueue's.
     queue: ObjectName | None = None
     tpu_type: TpuType | None = None
     tpu_topology: Topology | None = None
@@ -213,7 +277,16 @@ class Placement(Options):
 
 
 class Mount(Options):
-    """A Secret, ConfigMap or claim: as files at `path`, as `env` (variable to key), or else every key as a variable."""
+    """One Secret, ConfigMap or claim for the job. With neither `path` nor `env`, each of its keys becomes a variable.
+
+    :param secret: The name of a Secret.
+    :param config_map: The name of a ConfigMap.
+    :param claim: The name of a PersistentVolumeClaim.
+    :param path: Where its files appear.
+    :param env: The variables to set, each with the key that holds its value.
+    :param sub_path: The part of the volume to mount.
+    :param read_only: Whether the job is kept from writing there.
+    """
 
     secret: ObjectName | None = None
     config_map: ObjectName | None = None
@@ -260,7 +333,24 @@ class WithEnv(Options):
 
 
 class Fallback(WithEnv):
-    """What to try once the choice before has waited `after` seconds. Other fields replace the operator's."""
+    """Another way to run the task, for when its devices do not come. What it leaves out is taken from the operator.
+
+    :param after: How long the choice before may wait for its devices, in seconds or as a `timedelta`.
+    :param kubernetes_conn_id: Another cluster.
+    :param namespace: Another namespace.
+    :param accelerator: Another kind of device, such as `nvidia`.
+    :param devices: How many of those devices, over all workers.
+    :param ipus: Another number of IPUs.
+    :param workers: Another number of workers. A fallback that names a device starts again from one.
+    :param poprun: Other arithmetic for poprun.
+    :param image: Another image. An accelerator other than `cpu` needs one.
+    :param command: Another command.
+    :param code: Other code.
+    :param env: Variables to add to the operator's.
+    :param storage: Another claim.
+    :param placement: Other nodes, or another queue.
+    :param pod_template: Another template for the pod.
+    """
 
     after: Seconds = 600
     kubernetes_conn_id: str | None = None

@@ -20,7 +20,13 @@ ARGUMENTS = ("label_selector", "kubernetes_conn_id", "namespace", "include_faile
 
 
 class IPUJobFinishedTrigger(BaseEventTrigger):
-    """Fires once for each IPUJob that matches `label_selector` and succeeds after the watcher first started."""
+    """Fires once for each IPUJob that matches `label_selector` and succeeds after the watcher first started.
+
+    :param label_selector: Which jobs to watch, such as `team=vision`.
+    :param kubernetes_conn_id: The cluster's connection.
+    :param namespace: The default is the connection's.
+    :param include_failed: Also fire for a job that fails.
+    """
 
     def __init__(
         self,

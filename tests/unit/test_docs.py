@@ -1,11 +1,13 @@
 """The manual's samples run, its commands parse, and what it names exists."""
 
 import argparse
+import inspect
 import re
 import shlex
 
 import pytest
 from airflow.sdk import DAG
+from pydantic import BaseModel
 
 import airflow_ipu
 from airflow_ipu import cli
@@ -15,11 +17,12 @@ from tests.support import ROOT
 
 PAGES = {file.name: file for file in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 MANUAL = "".join(file.read_text() for file in PAGES.values())
+# One that begins with a file's name is part of a user's project. test_tutorial.py runs the tutorial's.
+SAMPLES = re.findall(r"```python\n(?!# \S+\.py\n)(.*?)```", MANUAL, re.S)
+CLASSES_WITH_ARGUMENTS = [name for name in airflow_ipu.__all__ if not name.endswith(("Error", "_RULES"))]
 
 
-@pytest.mark.parametrize(
-    "sample", re.findall(r"```python\n(.*?)```", MANUAL, re.S), ids=range(MANUAL.count("```python"))
-)
+@pytest.mark.parametrize("sample", SAMPLES, ids=range(len(SAMPLES)))
 def test_a_sample_runs(sample, tmp_path):
     (file := tmp_path / "sample.py").write_text(sample)
     scope = {}
@@ -46,8 +49,12 @@ def test_shell_samples_parse():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", PAGES[page].read_text())
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (path or page)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_every_public_name_and_setting_is_documented():
@@ -60,3 +67,20 @@ def test_troubleshooting_quotes_real_messages():
     source = "".join(file.read_text() for file in (ROOT / "airflow_ipu").rglob("*.py"))
     quoted = re.findall(r"^\| `([^`]+)` \|", PAGES["troubleshooting.md"].read_text(), re.M)
     assert [message for message in quoted if message not in source] == ["failed calling webhook"]
+
+
+def own_arguments(public):
+    if issubclass(public, BaseModel):
+        return public.model_fields.keys() - {"env_sources"}
+    initialisers = [vars(base).get("__init__") for base in public.__mro__ if base.__module__.startswith("airflow_ipu")]
+    parameters = [each for init in initialisers if init for each in inspect.signature(init).parameters.values()]
+    return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD} - {"self"}
+
+
+@pytest.mark.parametrize("name", CLASSES_WITH_ARGUMENTS)
+def test_docstrings_and_the_manual_describe_the_arguments_that_there_are(name):
+    public = getattr(airflow_ipu, name)
+    ours = "".join(base.__doc__ or "" for base in public.__mro__ if base.__module__.startswith("airflow_ipu"))
+    assert set(re.findall(r":param (\w+):", ours)) == own_arguments(public)
+    code_in_manual = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))))
+    assert own_arguments(public) - code_in_manual - {"poke_interval"} == set()
