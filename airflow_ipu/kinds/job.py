@@ -38,6 +38,9 @@ class Job:
             raise InvalidSpec("pod_template.spec.restartPolicy: must be Never; give the task a restart_policy")
         if workload.workers > 1:
             pod["spec"]["subdomain"] = JOB_NAME
+            if pod["spec"].get("hostNetwork"):
+                # Or it would ask the node's resolver, which does not know the other workers.
+                pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimit": 0}
         body: Json = {
             "apiVersion": self.api_version,

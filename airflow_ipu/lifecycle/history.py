@@ -205,6 +205,10 @@ class History(Stored):
             stopped_at = run.stop_asked_at or run.created_at + 1 if run.cut_short or run.vanished else None
             was_in_time = stopped_at is not None and (job.is_suspended or stopped_at <= changed_at)
             run.preempted |= was_in_time or (job.is_suspended and not run.ended)
+            # Pods and jobs have separate watches, so a resumed job's pod may be seen before the resumption.
+            if run.preempted and not job.is_suspended and not run.stop_asked_at and (run.succeeded or not run.ended):
+                run.preempted = False
+                self.admitted_at = self.admitted_at or self._admission_by(run, job)
 
     def see_obstacle(self, uid: str, obstacle: Obstacle | None, now: float) -> None:
         run = self.pods[uid]

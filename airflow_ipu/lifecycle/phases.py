@@ -257,6 +257,9 @@ def _end_job(step: Step, outcome: Outcome) -> None:
         ledger.bad_nodes = [*ledger.bad_nodes, failure.bad_node][-NODES_AVOIDED:]
     sequel = sequel_to(failure, ledger, plan)
     step.ending = (outcome, sequel)
+    if sequel == "queue" and outcome.ipu_seconds:
+        # It has had its devices, so this is a new wait for them.
+        ledger.waiting_since, ledger.times_turned_away = step.now, 0
     if failure and sequel != "conclude":
         return _prepare_sequel(step, failure, sequel)
     brief: dict[str, object] = {"failure": failure, "story": [], "metrics": None, "usage": None}

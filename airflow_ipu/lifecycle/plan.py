@@ -183,6 +183,10 @@ def plan_workload(
         raise InvalidSpec(
             "wait: must be True for a service, or with fallback or shards, since nothing else would take the next step"
         )
+    if not options.wait and workload.accelerator and workload.workers > 1:
+        raise InvalidSpec(
+            "wait: must be True for several workers off IPUs, since only the task can restart them together"
+        )
 
     def choice_of(variant: Workload, asked: Fallback, number: int) -> Choice:
         kind = kind_for(variant, workload)

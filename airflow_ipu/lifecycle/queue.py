@@ -16,6 +16,8 @@ from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, RETAI
 
 # A waiter that has been asked for a sign of life is passed over after this long. A triggerer's failover is shorter.
 ANSWER_SECONDS = 40
+# IPUs that should have come free are waited for this long. After that, they count as held with no end.
+LINGER_SECONDS = 300
 JOBS_NAMED = 3
 
 
@@ -26,6 +28,8 @@ class Counts(NamedTuple):
     used: int
     # None if the proxy does not say.
     used_here: int | None
+    # Those of `used_here` that no job has explained for LINGER_SECONDS.
+    leaked: int = 0
 
 
 class Turn(Enum):
@@ -61,8 +65,8 @@ class Place:
 
 def places(tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Counts, now: float) -> list[Place]:
     """In order: higher priority first, and then older."""
-    names, holders = {job.name for job in jobs}, _Holders(jobs, counts)
-    waiting = (ticket for ticket in tickets if ticket.state != "done" and ticket.terms.job not in names)
+    by_name, holders = {job.name: job for job in jobs}, _Holders(jobs, counts, now)
+    waiting = (ticket for ticket in tickets if _holds_a_place(ticket, by_name.get(ticket.terms.job)))
     in_order = sorted(waiting, key=lambda ticket: (-ticket.terms.priority, ticket.terms.since, ticket.name))
     free, within_reach, is_reserved, found = holders.free, counts.total - holders.endless, False, []
     for position, ticket in enumerate(in_order, 1):
@@ -85,33 +89,47 @@ def is_explained(jobs: Collection[JobStatus], counts: Counts) -> bool:
     return counts.used <= sum(_size(job) for job in jobs if job.admitted and _is_live(job))
 
 
+def without_a_job(jobs: Collection[JobStatus], counts: Counts) -> int:
+    """How many of this namespace's IPUs are in partitions that no job has."""
+    return max((counts.used_here or 0) - sum(_size(job) for job in jobs if job.admitted), 0)
+
+
+def _holds_a_place(ticket: Ticket, job: JobStatus | None) -> bool:
+    if job is None:
+        return ticket.state != "done"
+    # A job may lose its partition before its task has submitted it again. Even a completed one may have been evicted.
+    return ticket.state == "started" and not _is_live(job)
+
+
 def _needed(terms: Terms, within_reach: int) -> int:
     instances = min(terms.instances, max(within_reach // terms.ipus, 1)) if terms.is_flexible else terms.instances
     return terms.ipus * instances
 
 
 class _Holders:
-    def __init__(self, jobs: Collection[JobStatus], counts: Counts) -> None:
+    def __init__(self, jobs: Collection[JobStatus], counts: Counts, now: float) -> None:
         running = sum(_size(job) for job in jobs if job.admitted and _is_live(job))
         over = sum(_size(job) for job in jobs if job.admitted and not _is_live(job))
         used_here = min(counts.used, running + over) if counts.used_here is None else counts.used_here
         # Only the proxy knows whether a job that is over still has its partition.
         still_held = min(over, max(used_here - running, 0))
-        # The proxy may not yet count a job that the queue has just started.
-        promised = sum(
-            _size(job) for job in jobs if not job.admitted and _is_live(job) and PRIORITY_ANNOTATION in job.metadata
-        )
         elsewhere = max(counts.used - used_here, 0)
+
+        endless = [job for job in jobs if job.admitted and _has_no_end(job, now) and (_is_live(job) or still_held)]
+        live = sum(_size(job) for job in endless if _is_live(job))
+        self.endless = elsewhere + counts.leaked + live + min(sum(map(_size, endless)) - live, still_held)
+
+        # The proxy may not yet count a job that the queue has just started. One that cannot fit any more holds nothing.
+        started = (job for job in jobs if not job.admitted and _is_live(job) and PRIORITY_ANNOTATION in job.metadata)
+        promised = sum(_size(job) for job in started if _size(job) <= counts.total - self.endless)
         self.free = counts.total - elsewhere - max(used_here, running + still_held + promised)
 
-        endless = [job for job in jobs if job.admitted and _has_no_end(job) and (_is_live(job) or still_held)]
-        live = sum(_size(job) for job in endless if _is_live(job))
-        self.endless = elsewhere + live + min(sum(map(_size, endless)) - live, still_held)
         names = [f"{_what(job)} {job.name}" for job in sorted(endless, key=_size, reverse=True) if _size(job)]
         words = [
             *names[:JOBS_NAMED],
             *["more"] * (len(names) > JOBS_NAMED),
             *["jobs in other namespaces"] * bool(elsewhere),
+            *["partitions that have no job"] * bool(counts.leaked),
         ]
         self.in_words = " and ".join(words) or "nobody: the cluster has too few"
 
@@ -124,9 +142,11 @@ def _is_live(job: JobStatus) -> bool:
     return not (job.completed or job.finished_at or job.deleting_since)
 
 
-def _has_no_end(job: JobStatus) -> bool:
+def _has_no_end(job: JobStatus, now: float) -> bool:
     if job.deleting_since:
-        return False
+        return now >= job.deleting_since + LINGER_SECONDS
+    if job.finished_at and now >= job.finished_at + LINGER_SECONDS:
+        return True
     # Nothing deletes another's finished job for it.
     is_left = not _is_live(job) and OWNER_ANNOTATION not in job.metadata
     is_retained = job.metadata.get(RETAINED_ANNOTATION) in ("kept", "service", "debug")

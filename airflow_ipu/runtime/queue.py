@@ -14,7 +14,16 @@ from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.kube.informer import Informer
-from airflow_ipu.lifecycle.queue import ANSWER_SECONDS, Counts, Place, Turn, is_explained, places
+from airflow_ipu.lifecycle.queue import (
+    ANSWER_SECONDS,
+    LINGER_SECONDS,
+    Counts,
+    Place,
+    Turn,
+    is_explained,
+    places,
+    without_a_job,
+)
 from airflow_ipu.lifecycle.tickets import ASKED, SELECTOR, Ticket, heard, read_ticket
 from airflow_ipu.runtime import tickets
 from airflow_ipu.runtime.cluster import Cluster, collection, explain, shared
@@ -65,6 +74,8 @@ class Queue:
         self._error: KubeError | None = None
         self._counts: Counts | None = None
         self._counted_at, self._poll, self._counted_jobs = 0.0, FIRST_POLL, frozenset[object]()
+        # Since when the proxy has counted more IPUs here than the jobs have.
+        self._strays_since: float | None = None
         # By ticket: since when it has kept IPUs from one of our waiters.
         self._doubted: dict[str, float] = {}
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
@@ -156,8 +167,11 @@ class Queue:
 
     async def _count(self) -> None:
         began = time.time()
-        self._counts = await counts_for(self._cluster, self._namespace, max_age=0)
-        self._counted_at = began
+        counts = await counts_for(self._cluster, self._namespace, max_age=0)
+        strays = without_a_job(self._job_list(), counts)
+        self._strays_since = (self._strays_since or began) if strays else None
+        has_lingered = self._strays_since and began >= self._strays_since + LINGER_SECONDS
+        self._counts, self._counted_at = counts._replace(leaked=strays if has_lingered else 0), began
 
     def _next_count(self) -> float:
         assert self._counts

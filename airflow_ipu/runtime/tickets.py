@@ -102,7 +102,11 @@ async def start(cluster: Cluster, job: JobRef, name: str) -> str | Failure:
     raw = await cluster.client.find("GET", _path(job.namespace, name))
     ticket = read_ticket(raw) if raw else None
     owner = ticket and owner_of(ticket.as_job.metadata)
-    if not (raw and ticket and owner) or ticket.terms.job != job.name:
+    if not (raw and ticket and owner):
+        # Someone may have deleted the ticket of a job that is running.
+        status = await cluster.find(job)
+        return status.uid if status and not status.deleting_since else WITHDRAWN
+    if ticket.terms.job != job.name:
         return WITHDRAWN
     if ticket.state != "waiting":
         return ticket.job_uid or WITHDRAWN

@@ -7,6 +7,7 @@ import contextlib
 import math
 import time
 
+from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.queue import Place, Turn
 from airflow_ipu.lifecycle.records import Failure
@@ -27,9 +28,17 @@ async def await_turn(cluster: Cluster, wait: OwnerWait, name: str, log: TaskLog,
     limit = min(limit, wait.deadline or math.inf)
     async with shared((cluster, job.namespace), lambda: Queue(cluster, job.namespace)) as queue:
         with queue.waiter(name) as changed:
+            # A job that has been started must be followed, even if the proxy is silent and there is no order.
+            look_at = time.time()
             while True:
-                await _until(changed, limit)
-                place, is_late = _own(queue.place_of(name), wait), time.time() >= limit
+                await _until(changed, look_at)
+                look_at = limit
+                try:
+                    place, is_late = _own(queue.place_of(name), wait), time.time() >= limit
+                except KubeError:
+                    if not await _has_left_the_queue(cluster, wait, name):
+                        raise
+                    return await tickets.start(cluster, job, name)
                 if (place is None or is_late) and await _has_left_the_queue(cluster, wait, name):
                     return await tickets.start(cluster, job, name)
                 if wait.deadline and time.time() >= wait.deadline:

@@ -90,6 +90,8 @@ class Workload(WithEnv):
             )
         if self.device_count % self.workers and self.accelerator:
             raise ValueError(f"devices: {self.devices} cannot be split equally over {self.workers} workers")
+        if self.accelerator and self.workers > 1 and self.instances > 1:
+            raise ValueError("workers: with an accelerator, a job has several workers or several instances, not both")
         if placement.tpu_type and placement.tpu_topology:
             if self.accelerator != TPU:
                 raise ValueError('placement.tpu_type: goes with accelerator="tpu"')

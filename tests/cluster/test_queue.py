@@ -1,13 +1,20 @@
 """`ipu_priority`, with real workers on the sandbox."""
 
+from unittest import mock
+
 import pytest
 
+from airflow_ipu.kube.errors import KubeError, Unreachable
 from airflow_ipu.lifecycle import queue as order
+from airflow_ipu.lifecycle.history import History
 from airflow_ipu.runtime import queue
+from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.runtime.turn import await_turn
 from airflow_ipu.testing import wait_for
+from tests.cluster.harness import on_cluster
 from tests.cluster.test_serving import delete, server
 from tests.projects import write
-from tests.support import GATED, apply, cli, manifest, names
+from tests.support import GATED, apply, cli, manifest, names, objects
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +73,41 @@ def test_67_a_dead_waiter_is_passed_over_and_its_retry_runs_once(queued, monkeyp
     assert queued("small", 2, 0).results == [None]
     first.kill()
     assert (first.release().retry().results, dead.retry().results, dead.runs) == ([42], [None], 3)
+
+
+def test_smaller_jobs_pass_one_that_waits_on_a_leaked_partition(queued, monkeypatch):
+    counts_for = queue.counts_for
+
+    async def with_a_leak(*arguments, **options):
+        counts = await counts_for(*arguments, **options)
+        return counts._replace(used=counts.used + 1, used_here=counts.used_here + 1)
+
+    monkeypatch.setattr(queue, "counts_for", with_a_leak)
+    monkeypatch.setattr(queue, "LINGER_SECONDS", 0.5)
+    large = queued("large", 64, 10).hears("held by partitions that have no job")
+    assert queued("small", 2, 0).results == [None]
+    monkeypatch.setattr(queue, "counts_for", counts_for)
+    assert large.results == [None]
+
+
+@pytest.mark.parametrize("trouble", ["silent proxy", "missing proxy", "deleted ticket"])
+def test_after_a_failover_a_started_job_is_followed_without_the_queue(
+    queued, ipu_sandbox, namespace, monkeypatch, trouble
+):
+    waits = []
+    task = queued("first", 2, 0, GATED, before_wait=waits.append).hears("started")
+    task.kill()
+    if trouble == "deleted ticket":
+        ipu_sandbox.kubectl("delete", "configmap", task.owner.ticket_name, "-n", namespace)
+    else:
+        error = Unreachable("no answer") if trouble == "silent proxy" else KubeError("no such Service")
+        monkeypatch.setattr(queue, "counts_for", mock.AsyncMock(side_effect=error))
+
+    def wait_again(cluster):
+        return await_turn(cluster, waits[0], task.owner.ticket_name, TaskLog(), History())
+
+    assert on_cluster(task.configs["main"], wait_again) == objects(ipu_sandbox, namespace)[0]["metadata"]["uid"]
+    assert task.release().retry().results == [42]
 
 
 def test_the_wait_runs_out_falls_back_or_is_all_that_a_task_waits_for(queued, ipu_sandbox, namespace):

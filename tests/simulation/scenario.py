@@ -52,7 +52,10 @@ def drawn(seed):
         return _with_watchdog(scenario, dice)
     if seed % 7 == 4 and scenario.purpose in ("finish", "detach"):
         suspensions = {round(dice.uniform(0, 60), 2): "suspend" for _ in range(dice.choice([0, 0, 1, 2]))}
-        return replace(scenario, gang=True, launcher=False, faults_at_times=scenario.faults_at_times | suspensions)
+        # A gang cannot be detached.
+        purpose = "finish" if scenario.purpose == "detach" else scenario.purpose
+        faults = scenario.faults_at_times | suspensions
+        return replace(scenario, purpose=purpose, gang=True, launcher=False, faults_at_times=faults)
     if seed % 7 == 6 and scenario.purpose != "fall back":
         runs = 3 if scenario.purpose == "finish" else scenario.runs
         return replace(
