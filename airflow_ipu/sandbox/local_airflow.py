@@ -110,7 +110,10 @@ class LocalAirflow:
         return done.stdout
 
     def start(self, component: str, name: str | None = None) -> None:
-        self.spawn(name or component, ["airflow", component, *COMPONENTS[component]], self.env)
+        # These exit if SQLite stays locked past its timeout. The API only answers 500, which frees its own locks.
+        patient = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home.resolve()}/airflow.db?timeout=60"}
+        env = self.env if component == "api-server" else patient | self.env
+        self.spawn(name or component, ["airflow", component, *COMPONENTS[component]], env)
 
     def spawn(self, name: str, module_and_arguments: list[str], env: Mapping[str, str]) -> None:
         with (self.home / f"{name}.log").open("ab") as log:

@@ -7,11 +7,12 @@ import pytest
 
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.lifecycle import waits
-from airflow_ipu.lifecycle.history import History
+from airflow_ipu.lifecycle.history import Glance, History
 from airflow_ipu.lifecycle.instances import Instances
 from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan, owner_in
 from airflow_ipu.lifecycle.records import Outcome
+from airflow_ipu.lifecycle.tickets import job_in, read_ticket
 from airflow_ipu.runtime import store
 from airflow_ipu.runtime.story import TaskLog
 from airflow_ipu.spec.naming import SERVICE_LABEL, labels_for, owner_of
@@ -19,9 +20,30 @@ from tests.cluster.harness import Task, config_of, follow_all
 from tests.support import ROOT, apply, contains, objects
 
 
-@pytest.fixture(params=sorted((ROOT / "tests/golden").glob("*.json")), ids=lambda file: file.stem)
-def golden(request):
-    return json.loads(request.param.read_text())
+@pytest.fixture
+def golden():
+    return json.loads((ROOT / "tests/golden/format-1.json").read_text())
+
+
+def test_the_records_of_format_2_open_whole():
+    sample = json.loads((ROOT / "tests/golden/format-2.json").read_text())
+    xcoms = sample["xcoms"]
+    for kind, stored in [
+        (Ledger, sample["ledger"]),
+        (Ledger, sample["done_ledger"]),
+        (Outcome, sample["outcome"]),
+        (History, xcoms[store.HISTORY_XCOM]),
+        (Glance, xcoms[store.GLANCE_XCOM]),
+        (store.Usages, xcoms[store.USAGE_XCOM]),
+        (store.Manifests, xcoms[store.MANIFESTS_XCOM]),
+    ]:
+        assert contains(kind.model_validate_json(json.dumps(stored)).model_dump(mode="json"), stored), kind
+    wait = waits.read_wait(json.dumps(sample["wait"]))
+    assert contains(json.loads(wait.to_json()), sample["wait"])
+    ticket = read_ticket(sample["ticket"])
+    assert (ticket.name, ticket.terms.priority, ticket.job_uid) == (wait.ticket, 5, sample["outcome"]["uid"])
+    assert ticket.name == Ledger(**sample["ledger"]).owner.ticket_name
+    assert job_in(sample["ticket"])["metadata"]["name"] == wait.job.name
 
 
 def test_names_labels_and_folders_are_unchanged(golden):
