@@ -6,7 +6,7 @@ import pytest
 
 from airflow_ipu.testing import wait_for
 from tests.airflow_live.conftest import SECRET, get, opened, photograph
-from tests.support import apply, manifest
+from tests.support import apply, held, manifest, names
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
@@ -53,6 +53,20 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
         assert opened(airflow, links["IPU job"]).endswith("/tasks/job/plugin/ipu")
     assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
     assert timeline(mine, "guest").json()["result"] == "42"
+    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
+
+
+def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(page, scene, ipu_sandbox):
+    apply(ipu_sandbox, "shown", manifest("sleep 600", "stranger"))
+    wait_for(lambda: held(ipu_sandbox, "shown"), "the stranger's partition")
+    queued = scene("queued_deferred", "shown")
+    page.get_by_label("IPUs").click()
+    row = page.frame_locator("iframe").locator("tr", has_text="queued_deferred")
+    row.get_by_text("Place 1, with priority 7").wait_for()
+    wait_for(lambda: any("Place 1 in the queue" in line for line in queued.run.log("job")), "its trigger", every=0.5)
+    queued.run.mark("job", "failed")
+    row.wait_for(state="detached")
+    assert (queued.jobs, names(ipu_sandbox, "shown", "configmaps")) == (["stranger"], [])
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
 
 

@@ -37,6 +37,9 @@ for mode in ("blocking", "deferred"):
     with DAG(f"gated_{mode}", default_args=defaults):
         IPUTrainingOperator(task_id="job", command=command, retries=1, keep="{{ dag_run.conf.get('keep', 'never') }}")
 
+    with DAG(f"queued_{mode}", default_args=defaults):
+        IPUTrainingOperator(task_id="job", command=command, ipus=64, ipu_priority=7)
+
     with DAG(f"last_try_{mode}", default_args=defaults):
         IPUTrainingOperator(task_id="job", command=command, restart_policy=RestartPolicy(type="Never"))
 
