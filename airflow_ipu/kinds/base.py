@@ -69,6 +69,8 @@ class JobStatus:
     # Whether it has been given its devices.
     admitted: bool = False
     has_run: bool = False
+    # The roles whose pods its controller has counted as succeeded, if it says.
+    succeeded_roles: frozenset[Role] = frozenset()
     restart_count: int = 0
     finished_at: float | None = None
     # When it counts as gone, though it is still listed.

@@ -107,6 +107,9 @@ class Job:
             status_text=end.get("type", ""),
             message="It is suspended" if spec.get("suspend") else masked(end.get("message", ""), metadata["secrets"]),
             has_run=bool(status.get("succeeded") or status.get("failed")),
+            succeeded_roles=frozenset(
+                Role(*divmod(index, workers)) for index in _indexes(status.get("completedIndexes", ""))
+            ),
             finished_at=seconds(end.get("lastTransitionTime")),
             is_suspended=bool(spec.get("suspend")) and not end,
             suspension_changed_at=seconds(conditions.get("Suspended", {}).get("lastTransitionTime")),
@@ -128,6 +131,12 @@ class Job:
 
 def _is_gang(body: Json) -> bool:
     return body["spec"]["template"]["spec"].get("subdomain") in (JOB_NAME, body["metadata"].get("name", JOB_NAME))
+
+
+def _indexes(text: str) -> list[int]:
+    """Kubernetes writes them as in `0,2-4`."""
+    spans = (span.split("-") for span in text.split(",") if span)
+    return [index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def _with_name(node: Any, name: str, placeholder: str = JOB_NAME) -> Any:

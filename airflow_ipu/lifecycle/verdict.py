@@ -156,6 +156,8 @@ def _failed_pods(instances: Instances, wait: RunWait) -> list[PodRun]:
         instance for instance in unfinished if is_service or not (instance.deciding and instance.may_have_succeeded)
     ]
     pods = [pod for instance in failed for pod in instance.latest if went_wrong(pod, wait)]
+    # So may one worker of several, where the controller has said so already.
+    pods = [pod for pod in pods if not (pod.vanished and (pod.instance, pod.worker) in instances.job.succeeded_roles)]
     if not instances.job.ended and any(pod.preempted for pod in instances.latest):
         return [pod for pod in pods if not pod.preempted]
     if pods or instances.running or not (instances.job.ended or all(instance.latest for instance in instances)):

@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 
+from airflow_ipu.kinds import POD, observe
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
 from airflow_ipu.lifecycle.records import JobRef
@@ -57,8 +58,8 @@ async def remove(cluster: Cluster, job: JobRef, account: Account | None = None) 
     """Deletes the job. Returns it, with its UID, unless nothing of it is left to wait for."""
     if status := await delete(cluster, job, account=account):
         return job.beside(job.name, status.uid)
-    if job.uid is None:
-        return None
-    pods = cluster.client.items(collection(job.namespace, "Pod"), labelSelector=f"{JOB_LABEL}={job.name}")
-    phases = {pod.get("status", {}).get("phase") async for pod in pods}
-    return job if phases - {"Succeeded", "Failed"} else None
+    async for raw in cluster.client.items(collection(job.namespace, "Pod"), labelSelector=f"{JOB_LABEL}={job.name}"):
+        if (seen := observe(POD, raw)) and seen.pod and seen.pod.phase not in ("Succeeded", "Failed"):
+            # A job that was started from the queue may be known only by its name.
+            return job.beside(job.name, job.uid or seen.pod.job_key)
+    return None

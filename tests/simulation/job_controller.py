@@ -14,6 +14,8 @@ class JobController:
     def __init__(self, cluster):
         self.cluster, self.api, self.world = cluster, cluster.api, cluster.world
         self.pods, self.changed, self.known, self.serial = {}, [], set(), itertools.count()
+        # By pod: its job, its index, and the indexes of that job that have completed.
+        self.indexes, self.completed = {}, {}
         cluster.listen("jobs", self._on_job)
         cluster.listen("pods", self._on_pod)
 
@@ -25,6 +27,12 @@ class JobController:
 
     def _on_pod(self, raw, exists):
         self.pods[raw["metadata"]["uid"]] = raw
+        # The real one holds a pod with a finalizer until it has counted it.
+        if raw["metadata"]["uid"] in self.indexes and raw["status"]["phase"] == "Succeeded":
+            job, index, completed = self.indexes[raw["metadata"]["uid"]]
+            if index not in completed:
+                completed.add(index)
+                self._report(job, completedIndexes=",".join(map(str, sorted(completed))))
         wake(self.changed)
 
     async def suspend(self, seconds):
@@ -85,6 +93,7 @@ class JobController:
         metadata = template["metadata"] | {"name": f"{name}-{index}-x{next(self.serial)}", "ownerReferences": [owner]}
         pod = self.api.create("pods", template | {"metadata": metadata})
         self.pods[pod["metadata"]["uid"]] = pod
+        self.indexes[pod["metadata"]["uid"]] = job, index, self.completed.setdefault(job["metadata"]["uid"], set())
         return pod["metadata"]["uid"]
 
     def _report(self, job, **status):

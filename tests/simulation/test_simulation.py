@@ -27,6 +27,8 @@ def test_every_small_case_and_some_seeds_keep_the_promises():
         pytest.param(45428, id="a pod is starting when its job is replaced"),
         pytest.param(47497, id="a sidecar outlives a detached job's work"),
         pytest.param(91673, id="an evicted pod was replaced outside the policy"),
+        pytest.param(9426, id="a rank succeeds and is removed while nothing watches"),
+        pytest.param(11829, id="a job that the queue started is deleted before its task knows its UID"),
     ],
 )
 def test_a_seed_that_once_found_a_fault(seed):
