@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from airflow_ipu.decorators import ipu_batch_task as ipu_batch_task, ipu_task as ipu_task
     from airflow_ipu.exceptions import (
         IPUCapacityError as IPUCapacityError,
         IPUClusterError as IPUClusterError,
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from airflow_ipu.triggers import IPUJobFinishedTrigger as IPUJobFinishedTrigger
 
 _HOMES = {
+    "decorators": "ipu_batch_task ipu_task",
     "spec.code": "Code",
     "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress RestartPolicy Storage Timeouts",
     "lifecycle.default_rules": "DEFAULT_FAILURE_RULES",

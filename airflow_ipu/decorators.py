@@ -1,177 +1,129 @@
-"""`@task.ipu` and `@task.ipu_batch`."""
+"""`@task.ipu` and `@task.ipu_batch`.
+
+Airflow's own stub hides the arguments of a provider's `@task.` decorators. Imported by name, these show them.
+"""
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, overload
 
-from airflow.sdk import BaseOperator
+from airflow_ipu.operators.functions import batch_decorator, function_decorator
+from airflow_ipu.spec.code import Code
+from airflow_ipu.spec.options import (
+    FailureRule,
+    Fallback,
+    Host,
+    Keep,
+    Mount,
+    Placement,
+    PopRun,
+    Progress,
+    RestartPolicy,
+    Storage,
+    Timeouts,
+)
 
-from airflow_ipu.exceptions import IPUFatalJobError, IPUResultError
-from airflow_ipu.integration import compat, internals
-from airflow_ipu.integration.internals import DecoratedOperator, task_decorator_class
-from airflow_ipu.operators.base import spec_errors
-from airflow_ipu.operators.pool import pool_arguments
-from airflow_ipu.operators.templating import is_known
-from airflow_ipu.operators.workloads import IPUInferenceOperator, IPUTrainingOperator, IPUWorkloadOperator
-from airflow_ipu.spec import function
-from airflow_ipu.spec.in_pod import run_function
-from airflow_ipu.spec.validation import InvalidSpec
-from airflow_ipu.spec.workload import Workload
-
-if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.records import Outcome
-
-
-class _FunctionOperator(DecoratedOperator, IPUWorkloadOperator):
-    """Sends its function, and that function's arguments, in the job's variables."""
-
-    @staticmethod
-    def check_function(function: Callable[..., Any]) -> None:
-        raise NotImplementedError
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        with spec_errors(self.task_id):
-            if not self._options(parsing=True).wait:
-                raise InvalidSpec("wait: must be True, or the function's return value would be lost")
-            function.source_of(self.python_callable)
-            self.check_function(self.python_callable)
-            self._context_keys()
-            given = inspect.signature(self.python_callable).bind_partial(*self.op_args, **self.op_kwargs).arguments
-            function.defaults_of(self.python_callable, given)
-            if is_known(self.op_args) and is_known(self.op_kwargs):
-                function.encoded([*self.op_args, self.op_kwargs], f"an argument of {self.python_callable.__name__}")
-
-    def _context_keys(self) -> set[str]:
-        return function.context_keys_of(self.python_callable, len(self.op_args), self.op_kwargs, internals.CONTEXT_KEYS)
-
-    def render_template(
-        self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
-    ) -> Any:
-        # The function's arguments are Python values, so they render as in any other task.
-        if content is self.op_args or content is self.op_kwargs or getattr(self, "_in_arguments", False):
-            outer, self._in_arguments = getattr(self, "_in_arguments", False), True
-            try:
-                return BaseOperator.render_template(self, content, context, jinja_env, seen_oids)
-            finally:
-                self._in_arguments = outer
-        return super().render_template(content, context, jinja_env, seen_oids)
-
-    def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() | {"command": function.command(), "is_function": True}
-
-    def _call(self) -> tuple[list[Any], dict[str, Any]]:
-        return list(self.op_args), dict(self.op_kwargs)
-
-    def _workload(self, context: Any) -> Workload:
-        call, workload, (args, kwargs) = self.python_callable, super()._workload(context), self._call()
-        # Some of these are proxies, which look their value up when it is first used.
-        from_context = {key: copy.copy(context[key]) for key in self._context_keys() if key in context}
-        arguments = function.arguments_of(call, args, from_context | kwargs)
-        workload.env |= {function.SOURCE_VARIABLE: function.source_of(call), function.ARGUMENTS_VARIABLE: arguments}
-        return workload
-
-    def _push_facts(self, context: Any) -> None:
-        if self.do_xcom_push:
-            for key, fact in self._facts.items():
-                context["ti"].xcom_push(key, fact)
+Function = Callable[..., Any]
 
 
-class _IPUDecoratedOperator(_FunctionOperator, IPUTrainingOperator):
-    custom_operator_name = "@task.ipu"
-    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *IPUTrainingOperator.template_fields)
-    check_function = staticmethod(function.check_returns)
-
-    def _report(self, context: Any, outcome: Outcome) -> Any:
-        reply = outcome.values()[0]
-        if not isinstance(reply, dict) or not reply.keys() & {"value", "error", "skip", "fail"}:
-            raise IPUResultError("The job ended with exit code 0, but the function's return value is not in its log.")
-        if "error" in reply:
-            raise IPUResultError(f"The function finished, but its return value is not JSON: {reply['error']}.")
-        if "skip" in reply:
-            raise compat.AirflowSkipException(reply["skip"])
-        if "fail" in reply:
-            raise IPUFatalJobError(f"The function raised AirflowFailException: {reply['fail']}")
-        self._push_facts(context)
-        return run_function.decode(reply["value"])
-
-
-class _IPUBatchOperator(_FunctionOperator, IPUInferenceOperator):
-    custom_operator_name = "@task.ipu_batch"
-    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *IPUInferenceOperator.template_fields)
-    check_function = staticmethod(function.check_takes_shards)
-
-    def _arguments(self) -> dict[str, Any]:
-        # They are the function's first argument, which is known only on the worker.
-        return super()._arguments() | {"shards": getattr(self, "_shards", self.instances)}
-
-    def _call(self) -> tuple[list[Any], dict[str, Any]]:
-        """The shards travel apart, so None holds their place."""
-        args, kwargs = super()._call()
-        kwargs.pop(self._first_parameter, None)
-        return [None, *args[1:]], kwargs
-
-    @property
-    def _first_parameter(self) -> str:
-        return next(iter(inspect.signature(self.python_callable).parameters))
-
-    def _workload(self, context: Any) -> Workload:
-        shards = self.op_args[0] if self.op_args else self.op_kwargs.get(self._first_parameter)
-        if isinstance(shards, str | bytes) or not isinstance(shards, int | Sequence):
-            raise InvalidSpec(f"{self._first_parameter}: must be the list of shards, not {type(shards).__name__}")
-        self._shards = function.encoded(shards if isinstance(shards, int) else list(shards), "a shard")
-        return super()._workload(context)
-
-    def _report(self, context: Any, outcome: Outcome) -> Any:
-        self._push_facts(context)
-        return run_function.decode(outcome.values())
-
-
-def _before_expand(decorated: Any, mapped: Any) -> Any:
-    """A mapped task's operator is built only on the worker, so what it would check is checked here."""
-    with spec_errors(decorated.kwargs["task_id"]):
-        function.source_of(decorated.function)
-        decorated.operator_class.check_function(decorated.function)
-        # What another task's output will give is known only on the worker.
-        rows = [mapped] if isinstance(mapped, dict) else mapped if isinstance(mapped, list | tuple) else []
-        for keys in dict.fromkeys(tuple(row) for row in rows if isinstance(row, dict)):
-            named = [*decorated.kwargs.get("op_kwargs", ()), *keys]
-            function.context_keys_of(decorated.function, 0, named, internals.CONTEXT_KEYS)
-        # Only now are the DAG's default_args and any override known, and the scheduler needs the slots.
-        return decorated.override(**pool_arguments(decorated.operator_class._own_arguments(decorated.kwargs)))
-
-
-_IPUTask = task_decorator_class(before_expand=_before_expand)
-
-
+@overload
 def ipu_task(
-    python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
-) -> Any:
+    *,
+    image: str = ...,
+    code: Code | dict[str, Any] | str | os.PathLike[str] | None = ...,
+    ipus: int | str = ...,
+    accelerator: str | None = ...,
+    devices: int | str | None = ...,
+    workers: int | str = ...,
+    multiple_outputs: bool | None = ...,
+    env: Mapping[str, Any] | Sequence[Any] | None = ...,
+    poprun: PopRun | dict[str, Any] | None = ...,
+    storage: Storage | dict[str, Any] | None = ...,
+    profile: bool = ...,
+    host: Host | dict[str, Any] | None = ...,
+    placement: Placement | dict[str, Any] | None = ...,
+    mounts: Sequence[Mount | dict[str, Any]] | None = ...,
+    pod_template: Any = ...,
+    fallback: Sequence[Fallback | dict[str, Any]] | None = ...,
+    interactive_ttl: int | None = ...,
+    ipu_pool: str | None = ...,
+    restart_policy: RestartPolicy | dict[str, Any] | str | None = ...,
+    infra_restarts: int = ...,
+    failure_rules: Sequence[FailureRule | dict[str, Any]] | None = ...,
+    timeouts: Timeouts | dict[str, Any] | None = ...,
+    keep: Keep = ...,
+    keep_for: timedelta | float | None = ...,
+    get_logs: bool = ...,
+    progress: Progress | dict[str, Any] | None = ...,
+    labels: Mapping[str, Any] | None = ...,
+    ipu_priority: int | str | None = ...,
+    kubernetes_conn_id: str | None = ...,
+    namespace: str | None = ...,
+    deferrable: bool | None = ...,
+    **kwargs: Any,
+) -> Callable[[Function], Any]: ...
+
+
+@overload
+def ipu_task(python_callable: Function, multiple_outputs: bool | None = None, **kwargs: Any) -> Any: ...
+
+
+def ipu_task(python_callable: Function | None = None, multiple_outputs: bool | None = None, **kwargs: Any) -> Any:
     """Runs the function on IPUs. It takes the arguments of `IPUTrainingOperator`, without `command`."""
-    decorate = _decorator(_IPUDecoratedOperator, multiple_outputs, kwargs)
+    decorate = function_decorator(multiple_outputs, kwargs)
     return decorate(python_callable) if python_callable else decorate
 
 
-def ipu_batch_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+@overload
+def ipu_batch_task(
+    *,
+    image: str = ...,
+    code: Code | dict[str, Any] | str | os.PathLike[str] | None = ...,
+    ipus: int | str = ...,
+    accelerator: str | None = ...,
+    devices: int | str | None = ...,
+    instances: int | str = ...,
+    shard_retries: int | str = ...,
+    max_failed_shards: int | str = ...,
+    env: Mapping[str, Any] | Sequence[Any] | None = ...,
+    poprun: PopRun | dict[str, Any] | None = ...,
+    storage: Storage | dict[str, Any] | None = ...,
+    profile: bool = ...,
+    host: Host | dict[str, Any] | None = ...,
+    placement: Placement | dict[str, Any] | None = ...,
+    mounts: Sequence[Mount | dict[str, Any]] | None = ...,
+    pod_template: Any = ...,
+    fallback: Sequence[Fallback | dict[str, Any]] | None = ...,
+    interactive_ttl: int | None = ...,
+    ipu_pool: str | None = ...,
+    restart_policy: RestartPolicy | dict[str, Any] | str | None = ...,
+    infra_restarts: int = ...,
+    failure_rules: Sequence[FailureRule | dict[str, Any]] | None = ...,
+    timeouts: Timeouts | dict[str, Any] | None = ...,
+    keep: Keep = ...,
+    keep_for: timedelta | float | None = ...,
+    get_logs: bool = ...,
+    progress: Progress | dict[str, Any] | None = ...,
+    labels: Mapping[str, Any] | None = ...,
+    ipu_priority: int | str | None = ...,
+    kubernetes_conn_id: str | None = ...,
+    namespace: str | None = ...,
+    deferrable: bool | None = ...,
+    **kwargs: Any,
+) -> Callable[[Function], Any]: ...
+
+
+@overload
+def ipu_batch_task(python_callable: Function, **kwargs: Any) -> Any: ...
+
+
+def ipu_batch_task(python_callable: Function | None = None, **kwargs: Any) -> Any:
     """Runs the generator once in each instance, with an iterator over the shards that come to that instance.
 
     It takes the arguments of `IPUInferenceOperator`, without `command` and `shards`.
     """
-    if "shards" in kwargs:
-        raise TypeError("@task.ipu_batch takes the shards as its function's first argument")
-    decorate = _decorator(_IPUBatchOperator, False, kwargs)
+    decorate = batch_decorator(kwargs)
     return decorate(python_callable) if python_callable else decorate
-
-
-def _decorator(operator: type[_FunctionOperator], multiple_outputs: bool | None, kwargs: dict[str, Any]) -> Any:
-    if "command" in kwargs:
-        raise TypeError(f"{operator.custom_operator_name} takes no command: it runs the function")
-    given: dict[str, Any] = {} if multiple_outputs is None else {"multiple_outputs": multiple_outputs}
-
-    def decorate(target: Callable[..., Any]) -> Any:
-        return _IPUTask(function=target, operator_class=operator, kwargs=dict(kwargs), **given)
-
-    return decorate

@@ -4,6 +4,7 @@ import argparse
 import inspect
 import re
 import shlex
+import typing
 
 import pytest
 from airflow.sdk import DAG
@@ -19,7 +20,7 @@ PAGES = {file.name: file for file in (ROOT / "README.md", *sorted((ROOT / "docs"
 MANUAL = "".join(file.read_text() for file in PAGES.values())
 # One that begins with a file's name is part of a user's project. test_tutorial.py runs the tutorial's.
 SAMPLES = re.findall(r"```python\n(?!# \S+\.py\n)(.*?)```", MANUAL, re.S)
-CLASSES_WITH_ARGUMENTS = [name for name in airflow_ipu.__all__ if not name.endswith(("Error", "_RULES"))]
+CLASSES_WITH_ARGUMENTS = [name for name in airflow_ipu.__all__ if not name.endswith(("Error", "_RULES", "_task"))]
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=range(len(SAMPLES)))
@@ -84,3 +85,18 @@ def test_docstrings_and_the_manual_describe_the_arguments_that_there_are(name):
     assert set(re.findall(r":param (\w+):", ours)) == own_arguments(public)
     code_in_manual = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))))
     assert own_arguments(public) - code_in_manual - {"poke_interval"} == set()
+
+
+@pytest.mark.parametrize(
+    ("decorator", "operator", "differences"),
+    [
+        ("ipu_task", "IPUTrainingOperator", {"command", "wait", "multiple_outputs"}),
+        ("ipu_batch_task", "IPUInferenceOperator", {"command", "wait", "shards"}),
+    ],
+)
+def test_a_decorators_signature_is_its_operators(decorator, operator, differences):
+    declared = typing.get_overloads(getattr(airflow_ipu, decorator))[0].__annotations__
+    bases = [base for base in getattr(airflow_ipu, operator).__mro__ if base.__module__.startswith("airflow_ipu")]
+    real = {name: kind for base in bases for name, kind in inspect.signature(base.__init__).parameters.items()}
+    assert (declared.keys() - {"return"}) ^ (real.keys() - {"self"}) == differences
+    assert [name for name in declared.keys() & real if declared[name] != real[name].annotation] == ["ipus"]
