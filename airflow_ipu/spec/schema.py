@@ -1,10 +1,13 @@
 """The fields of an IPUJob, down to a container's, for checking and tidying a manifest offline.
 
-Deeper fields pass through; the API server checks them strictly at the create.
+These are the fields of Graphcore's CRD, which a contract test compares them with. The CRD describes the pods of an
+older Kubernetes, so a plain pod may also have any field that the official client knows. Deeper fields pass through,
+and the API server checks them strictly at the create.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -92,27 +95,44 @@ class TextMap:
 class Fields:
     def __init__(self, others: str = "", *, required: str = "", ignored: str = "", **shapes: Shape) -> None:
         self.shapes: dict[str, Shape] = dict.fromkeys(others.split(), ANYTHING) | shapes
-        self.required, self.ignored = required.split(), ignored.split()
+        self.required, self.ignored, self.model = required.split(), ignored.split(), ""
 
-    def widened(self, others: str = "", **shapes: Shape) -> Fields:
-        return Fields(others, required=" ".join(self.required), ignored=" ".join(self.ignored), **self.shapes | shapes)
+    def widened(self, model: str = "", **shapes: Shape) -> Fields:
+        """With these shapes, and the other fields of the Kubernetes client's `model`."""
+        wider = copy.copy(self)
+        wider.shapes, wider.model = self.shapes | shapes, model
+        return wider
+
+    def _shape_of(self, key: str, place: str) -> Shape:
+        if key in self.shapes:
+            return self.shapes[key]
+        newer = _fields_of(self.model) if self.model else []
+        if key not in newer:
+            raise Misfit(place, f"unknown field; {MISPLACED.get(key) or suggestion(str(key), [*self.shapes, *newer])}")
+        return ANYTHING
 
     def read(self, value: Any, place: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise Misfit(
                 place or "manifest", f"must be a mapping, with {', '.join(self.required or list(self.shapes)[:3])}"
             )
-        fields = {}
+        fields: dict[str, Any] = {}
         for key, item in value.items():
             here = f"{place}.{key}".removeprefix(".")
-            if key not in self.shapes and key not in self.ignored:
-                raise Misfit(here, f"unknown field; {MISPLACED.get(key) or suggestion(str(key), self.shapes)}")
-            if key in self.shapes and item is not None:
-                fields[key] = self.shapes[key].read(item, here)
+            if key not in self.ignored:
+                shape = self._shape_of(key, here)
+                fields |= {} if item is None else {key: shape.read(item, here)}
         for key in self.required:
             if fields.get(key) in (None, "", []):
                 raise Misfit(f"{place}.{key}".removeprefix("."), "is required")
         return fields
+
+
+def _fields_of(model: str) -> list[str]:
+    # The import takes about a second, so a DAG file pays for it only if it names a field that the CRD lacks.
+    from kubernetes import client
+
+    return list(getattr(client, model).attribute_map.values())
 
 
 MISPLACED = {"backoffLimit": "did you mean backOffLimit (capital O), under spec.restartPolicy?"}
@@ -148,14 +168,9 @@ POD = Fields(
     metadata=Fields("finalizers name namespace", ignored="creationTimestamp", labels=TEXT_MAP, annotations=TEXT_MAP),
     spec=POD_SPEC,
 )
-# The IPUJob's CRD describes the pods of an older Kubernetes.
-NEWER_CONTAINERS = ListOf(CONTAINER.widened("resizePolicy restartPolicy restartPolicyRules"))
+PLAIN_CONTAINERS = ListOf(CONTAINER.widened("V1Container"))
 PLAIN_POD = POD.widened(
-    spec=POD_SPEC.widened(
-        "hostUsers hostnameOverride os resourceClaims resources schedulingGates",
-        containers=NEWER_CONTAINERS,
-        initContainers=NEWER_CONTAINERS,
-    )
+    spec=POD_SPEC.widened("V1PodSpec", containers=PLAIN_CONTAINERS, initContainers=PLAIN_CONTAINERS)
 )
 JOB_SPEC = Fields(
     required="jobInstances ipusPerJobInstance workers",
