@@ -6,9 +6,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.output import as_text
 from airflow_ipu.lifecycle.records import Failure, Outcome
-from airflow_ipu.lifecycle.waits import Batch
+from airflow_ipu.lifecycle.waits import Batch, RunWait
+from airflow_ipu.spec.naming import BATCH_ANNOTATION
 
 # How a batch can be stopped early.
 ENDINGS = {
@@ -16,6 +18,13 @@ ENDINGS = {
     "fail": Failure(code="job_failed", action="fail", message=""),
     "skip": Failure(code="job_failed", action="skip", message=""),
 }
+
+
+def recognise(job: JobStatus, wait: RunWait) -> None:
+    """Only a job's own task knows beforehand that it is a batch. Any other follower learns it from the job."""
+    if wait.batch is None and BATCH_ANNOTATION in job.metadata:
+        wait.batch = Batch.model_validate_json(job.metadata[BATCH_ANNOTATION])
+        wait.logs = "scan" if wait.logs == "off" else wait.logs
 
 
 def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> None:

@@ -124,6 +124,8 @@ class Plan:
             metadata["annotations"][naming.KEEP_FOR_ANNOTATION] = str(round(self.options.keep_for))
         if choice.priority is not None:
             metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(choice.priority)
+        if self.batch:
+            metadata["annotations"][naming.BATCH_ANNOTATION] = self.batch.model_dump_json()
         if self.serving:
             metadata["labels"][naming.SERVICE_LABEL] = self.serving.name or name
         if (places := secret_places(body["spec"], redact)) != "[]":

@@ -35,18 +35,15 @@ class Finishes:
         cluster = await self.clusters.get(self.conn_id)
         path = collection(self.namespace, IPU_JOB.name)
         matching = Informer(cluster.client, path, IPU_JOB.status, lambda job: job.name, selector=self.selector)
-        ends: asyncio.Queue[tuple[JobRef, History, asyncio.Task[Outcome]]] = asyncio.Queue()
+        ends: asyncio.Queue[tuple[JobFinished, History, asyncio.Task[Outcome]]] = asyncio.Queue()
         following: dict[str, asyncio.Task[Outcome]] = {}
 
         def on_job(status: JobStatus, change: Change) -> None:
             if change == "present" and status.uid not in self.reported and status.uid not in following:
-                job, history = (
-                    JobRef(conn_id=self.conn_id, namespace=self.namespace, name=status.name, uid=status.uid),
-                    History(),
-                )
-                wait = JobFinished(job=job, since=time.time(), timeouts=Timeouts.none())
+                job = JobRef(conn_id=self.conn_id, namespace=self.namespace, name=status.name, uid=status.uid)
+                wait, history = JobFinished(job=job, since=time.time(), timeouts=Timeouts.none()), History()
                 task = following[status.uid] = asyncio.create_task(follow(self.clusters, wait, TaskLog(), history))
-                task.add_done_callback(lambda done: ends.put_nowait((job, history, done)))
+                task.add_done_callback(lambda done: ends.put_nowait((wait, history, done)))
 
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(matching.close)
@@ -57,21 +54,22 @@ class Finishes:
             await matching.listed()
             stack.enter_context(matching.listening(None, on_job))
             while True:
-                job, history, done = await ends.get()
-                outcome = done.result()
+                wait, history, done = await ends.get()
+                job, outcome = wait.job, done.result()
                 if outcome.failure and outcome.failure.code == "cluster":
                     raise KubeError(outcome.failure.message)
                 assert job.uid
                 del following[job.uid]
                 self.reported = self.reported & {status.uid for status in matching.all()} | {job.uid}
-                if finish := _finish(outcome, history, self.since):
+                if finish := _finish(wait, outcome, history, self.since):
                     yield job, finish
 
 
-def _finish(outcome: Outcome, history: History, since: float) -> Outcome | None:
+def _finish(wait: JobFinished, outcome: Outcome, history: History, since: float) -> Outcome | None:
     """None for a job that never finished, or did so before we began."""
     pods = sorted(history.pods.values(), key=lambda pod: pod.created_at)
-    if outcome.failure and outcome.failure.code == "bad_result":
+    # The event carries no result, so a bad one matters only where it has stopped a batch early.
+    if outcome.failure and outcome.failure.code == "bad_result" and not wait.batch:
         outcome.failure = None
     if outcome.failure and outcome.failure.code == "deleted":
         # Its task deletes a failed job at once, perhaps before we were sure of the failure.

@@ -142,6 +142,8 @@ class _Follower:
         return isinstance(verdict, Reached) and verdict.seen_to_end and bool(shown)
 
     async def _assess(self) -> Verdict:
+        if self.seen.job and isinstance(self.wait, waits.RunWait):
+            batch.recognise(self.seen.job, self.wait)
         # Reading a log takes time, in which another pod may end; none is judged before its log has been read.
         while self.seen.job and not isinstance(self.wait, waits.JobGone):
             await self._in_time(self.seen.check_for_evictions())

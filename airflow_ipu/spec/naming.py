@@ -21,6 +21,8 @@ SECRETS_ANNOTATION = PREFIX + "masked"
 RESTARTS_ANNOTATION = PREFIX + "earlier-restarts"
 # On a job that waited its turn in the queue.
 PRIORITY_ANNOTATION = PREFIX + "priority"
+# Its instances exit 0 though shards have failed, so whoever follows the job must know to read their report.
+BATCH_ANNOTATION = PREFIX + "batch"
 KEEP_ANNOTATION = PREFIX + "keep"
 KEEP_FOR_ANNOTATION = PREFIX + "keep-for"
 # Why a job outlives its task.

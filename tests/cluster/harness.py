@@ -122,8 +122,8 @@ class Task:
             workload = validated(Workload, {"image": IMAGE, "command": command} | arguments)
             self.plan = plan_workload(workload, options, self.owner, "main", namespace, 128)
 
-    def start(self):
-        self._running = Background(self._live())
+    def start(self, resumed=None):
+        self._running = Background(self._live(resumed))
         return self
 
     def retry(self, clear=False):
@@ -141,7 +141,7 @@ class Task:
         if key == LEDGER_KEY:
             self.before_save(Ledger.model_validate_json(text))
 
-    async def _live(self):
+    async def _live(self, resumed):
         def redact(text):
             return text.replace(self.secret, "***") if self.secret else text
 
@@ -150,7 +150,7 @@ class Task:
         async with clusters_of(self.configs) as clusters:
             worker = HookedWorker(ledger, self.plan, store, clusters, TaskLog(self.lines.append), False, redact)
             worker.hooks = self
-            return await worker.run()
+            return await worker.run(resumed)
 
     def hand_over(self, uid, outcome):
         self.airflow.places["variable"][OUTCOME_PREFIX + uid] = outcome.model_dump_json()

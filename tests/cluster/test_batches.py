@@ -1,6 +1,10 @@
 """Shards, with the real worker on the sandbox."""
 
+import time
+
+from airflow_ipu.lifecycle.waits import JobFinished
 from airflow_ipu.testing import wait_for
+from tests.cluster.harness import follow_all
 from tests.support import GATED, apply, manifest
 
 STORAGE = {"claim": "models"}
@@ -31,3 +35,17 @@ def test_the_task_ends_though_an_instance_never_got_its_ipus(task, ipu_sandbox, 
     wait_for(lambda: ipu_sandbox.journal("partition_made", namespace))
     job = task("echo $IPU_SHARD_INDEX > $IPU_RESULT_FILE", shards=3, ipus=32, instances=2, storage=STORAGE)
     assert (job.results, len(ipu_sandbox.journal("partition_made", namespace))) == ([0, 1, 2], 2)
+
+
+def test_whoever_looks_at_a_kept_batch_sees_that_a_shard_failed(task):
+    job = task("[ $IPU_SHARD = a ]", shards=["a", "b"], shard_retries=0, storage=STORAGE, keep="always")
+    job.after_wait = lambda outcome: seen.append((job.saved, outcome))
+    seen = []
+    assert job.failure.code == "shards_failed"
+
+    [onlookers] = follow_all(job.configs, [JobFinished(job=job.ledger.job, since=time.time())])
+    assert onlookers.failure.message == job.failure.message
+
+    # As a worker does that resumes after a deferral.
+    job.saved, outcome = seen[-1]
+    assert job.start(resumed=outcome).failure.code == "shards_failed"
