@@ -139,6 +139,7 @@ class IPURunOperator(IPUBaseOperator):
         worker = self._worker(context)
         if not (self._has_work(worker.plan) or worker.ledger.job or worker.ledger.retiring):
             self.log.info("There are no shards, so no job is needed")
+            self._facts = {"failed_shards": []}
             return self._report(context, Outcome(goal="finished"))
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))

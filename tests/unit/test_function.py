@@ -92,7 +92,7 @@ def test_what_cannot_travel_is_refused_before_submitting():
         call(echo, b"x")
 
 
-@pytest.mark.parametrize("name", ["run_function.py", "install_requirements.py"])
+@pytest.mark.parametrize("name", ["run_function.py", "install_requirements.py", "run_shards.py", "shard_board.py"])
 def test_what_runs_in_the_pod_is_python_3_8(name):
     assert ast.parse(in_pod.text_of(name), feature_version=(3, 8)).body
 

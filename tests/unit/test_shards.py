@@ -98,6 +98,28 @@ def test_a_bad_result_stops_the_batch_at_once(job, command, words):
     assert (words in failure.message, failure.is_final, stopped.lines()) == (True, True, ["0"])
 
 
+def test_a_missing_program_stops_the_batch_at_once(job):
+    missing = job(3, "true")
+    missing.program = ["no-such-program"]
+    failure = missing.outcome().failure
+    assert ("has no program 'no-such-program'" in failure.message, failure.is_final) == (True, True)
+
+
+def test_a_shard_may_remove_its_result_file(job):
+    assert job(2, "rm $IPU_RESULT_FILE").outcome().values() == [None, None]
+
+
+def test_what_an_instance_writes_after_it_lost_its_shard_is_ignored(job):
+    first_time = "trap 'echo [half > $IPU_RESULT_FILE; exit 0' TERM; touch began; while :; do sleep 0.1; done"
+    work = job(1, f"[ -e began ] || {{ {first_time}; }}; echo 1 > $IPU_RESULT_FILE")
+    frozen = work.start()
+    wait_for((work.folder / "began").exists)
+    frozen.send_signal(signal.SIGSTOP)
+    assert work.outcome().values() == [1]
+    frozen.send_signal(signal.SIGCONT)
+    assert work.outcome(frozen).values() == [1]
+
+
 def skips(shards):
     yield from (shard for shard in shards if shard != 2)
 

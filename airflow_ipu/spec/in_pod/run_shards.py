@@ -10,6 +10,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,6 +35,17 @@ RESULT_LINE = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *::ipu-result::(.*)")
 def shortened(text: str) -> str:
     """Between two words, since part of a secret would not be masked."""
     return text if len(text) <= LINE_WIDTH else text[:LINE_WIDTH].rpartition(" ")[0] + " ..."
+
+
+def take_file(path: str) -> bytes:
+    """Reads and removes it. The program may have removed it first."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(LONGEST_LINE)
+    except FileNotFoundError:
+        return b""
+    os.unlink(path)
+    return content
 
 
 class Output:
@@ -104,6 +116,8 @@ class Runner:
     def run(self) -> int:
         signal.signal(signal.SIGTERM, self._stop)
         threading.Thread(target=self._beat, daemon=True).start()
+        if not shutil.which(self.program[0]):
+            self.board.abandon(f"The image has no program {self.program[0]!r}. Check the command against it.", "fail")
         while True:
             claim = self._await_shard()
             if claim is None:
@@ -177,14 +191,13 @@ class Runner:
 
     def _run_command(self, claim: Claim) -> int:
         item, self.has_begun = self.items[claim.shard], True
-        with tempfile.NamedTemporaryFile(dir=self.board.folder, suffix=".draft") as file:
-            env = {"IPU_SHARD": item if isinstance(item, str) else json.dumps(item), "IPU_RESULT_FILE": file.name}
-            code = self._wait(self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard))))
-            with open(file.name, "rb") as written:
-                text = written.read(LONGEST_LINE).strip() or self.output.result or b"null"
-        self.in_hand = []
+        handle, result_file = tempfile.mkstemp(dir=self.board.folder, suffix=".draft")
+        os.close(handle)
+        env = {"IPU_SHARD": item if isinstance(item, str) else json.dumps(item), "IPU_RESULT_FILE": result_file}
+        code = self._wait(self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard))))
+        text, self.in_hand = take_file(result_file).strip() or self.output.result or b"null", []
         # Careful code exits 0 when it is told to stop, with its work not done.
-        if self.is_stopping:
+        if self.is_stopping or self.board.has_lost(claim):
             self.board.end(claim, "released")
         elif code:
             self._fail(claim, code)
