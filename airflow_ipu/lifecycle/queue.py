@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.ownership import RETAINED_FOR
 from airflow_ipu.lifecycle.tickets import Terms, Ticket
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL
 
@@ -145,11 +146,13 @@ def _is_live(job: JobStatus) -> bool:
 def _has_no_end(job: JobStatus, now: float) -> bool:
     if job.deleting_since:
         return now >= job.deleting_since + LINGER_SECONDS
-    if job.finished_at and now >= job.finished_at + LINGER_SECONDS:
+    # A controller may give a failed job no time of completion.
+    ended_at = job.finished_at or (job.status_written_at if job.ended else None)
+    if ended_at and now >= ended_at + LINGER_SECONDS:
         return True
     # Nothing deletes another's finished job for it.
     is_left = not _is_live(job) and OWNER_ANNOTATION not in job.metadata
-    is_retained = job.metadata.get(RETAINED_ANNOTATION) in ("kept", "service", "debug")
+    is_retained = job.metadata.get(RETAINED_ANNOTATION) in RETAINED_FOR
     return is_left or is_retained or SERVICE_LABEL in job.metadata or job.policy.type == "Always"
 
 

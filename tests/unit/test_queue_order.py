@@ -42,3 +42,9 @@ def test_the_ipus_of_a_job_that_has_ended_are_held_until_its_task_is_done(phase,
     tickets = [replace(ticket("urgent", 9, 16), state=state), ticket("small", 0, 1)]
     ended = job("urgent", devices=16, phase=phase, finished_at=1000)
     assert places(tickets, [ended], Counts(total=16, used=0, used_here=0), 1001)[-1].turn is turn
+
+
+@pytest.mark.parametrize(("now", "turn"), [(1299, Turn.LATER), (1300, Turn.NOW)])
+def test_so_is_a_job_that_has_failed_with_no_time_of_completion(now, turn):
+    failed = job(phase=JobPhase.FAILED, status_written_at=1000, metadata={})
+    assert places([ticket("urgent", 9, 16), ticket("small", 0, 1)], [failed], ONE_HELD, now)[1].turn is turn
