@@ -78,6 +78,11 @@ async def _probe_image(cluster: Cluster) -> str:
     return "busybox:1.36"
 
 
+def _size(row: Row) -> str:
+    size = f"{row.instances} x {row.devices}" if row.instances != 1 else str(row.devices)
+    return size if row.accelerator == "ipu" else f"{size} {row.accelerator}"
+
+
 def _details(row: Row) -> str:
     notes = [row.orphan or row.reason or (f"{row.ready} of {row.instances} ready" if row.service else "")]
     if row.place:
@@ -101,7 +106,7 @@ def jobs(arguments: Namespace) -> None:
             row.dag_id or "-",
             (row.task_id or "-") + (f"[{row.map_index}]" if row.map_index >= 0 else ""),
             row.state + (", orphan" if row.orphan else ", kept" if row.kept else ""),
-            f"{row.instances} x {row.devices}" if row.instances != 1 else row.devices,
+            _size(row),
             timedelta(seconds=int(time.time() - row.created_at)),
             row.restarts,
             _details(row),

@@ -21,7 +21,9 @@ def record_job(owner: Owner, outcome: Outcome, sequel: str, labels: Mapping[str,
         stats.timing("ipu.partition_wait", timedelta(seconds=outcome.waited), tags=tags)
     if outcome.ran:
         stats.timing("ipu.run_time", timedelta(seconds=outcome.ran), tags=tags)
-        stats.incr("ipu.ipu_seconds", count=round(outcome.ipu_seconds), tags=tags)
+        is_on_ipus = outcome.usage is None or outcome.usage.accelerator == "ipu"
+        counter = "ipu.ipu_seconds" if is_on_ipus else "ipu.other_device_seconds"
+        stats.incr(counter, count=round(outcome.ipu_seconds), tags=tags)
     for part, seconds in outcome.usage.times.split.items() if outcome.usage and outcome.usage.times else ():
         if seconds:
             stats.timing(f"ipu.goodput.{part}", timedelta(seconds=seconds), tags=tags)

@@ -1,4 +1,4 @@
-"""The kinds of job. Nothing outside this package asks which one it has."""
+"""The kinds of job. The life cycle reads a kind's traits and calls its methods, and never asks which one it has."""
 
 from __future__ import annotations
 

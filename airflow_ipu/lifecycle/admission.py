@@ -6,7 +6,7 @@ from airflow_ipu.kinds.base import JobPhase, JobStatus
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle import waits
 from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.instances import Instances
+from airflow_ipu.lifecycle.instances import Instance, Instances
 from airflow_ipu.lifecycle.pending import SHORT_GRACE, Pending, Verdict, within
 from airflow_ipu.lifecycle.records import Failure, Stage
 from airflow_ipu.lifecycle.waits import JobWait
@@ -32,18 +32,16 @@ def waiting_for_nodes(instances: Instances, history: History, wait: JobWait, now
     if not instances.latest and history.refusal and "quota" not in history.refusal:
         message = f"After {{limit}}, the pods of {wait.job} cannot be made: {history.refusal}"
         pending = Pending("waiting", f"Its pods cannot be made: {history.refusal}")
-        return within(pending, job.created_at, timeouts.pod_error, now, "start_timeout", message)
-    lacking = [
-        each
-        for each in instances
-        if sum(bool(pod.scheduled_at) for pod in each.latest if not pod.preempted) < job.workers
-    ]
-    if not lacking or job.ended or not (unplaced or history.refusal or instances.latest):
+        # No pod is tried for a job that is suspended.
+        since = max(job.created_at, job.suspension_changed_at or 0)
+        return within(pending, since, timeouts.pod_error, now, "start_timeout", message)
+    with_nodes = [each for each in instances if _pods_with_nodes(each) >= job.workers]
+    if len(with_nodes) == len(instances) or job.ended or not (unplaced or history.refusal or instances.latest):
         return None
     why = next(filter(None, (pod.message for pod in unplaced)), history.refusal).rstrip(".")
     why = why and f": {why}"
     pending = Pending("waiting", f"Waiting for {job.kind.waits_for}{why}")
-    if any(not pod.ended for each in instances if all(each is not other for other in lacking) for pod in each.latest):
+    if any(not pod.ended for each in with_nodes for pod in each.latest):
         return starting_of([pod for pod in instances.live if pod.scheduled_at], 0, wait, now) or pending
     since = max([wait.since, *(pod.ended_at or 0 for pod in history.pods.values())])
     message = f"After {{limit}}, {wait.job} is still waiting for {job.kind.waits_for}{why}."
@@ -53,6 +51,10 @@ def waiting_for_nodes(instances: Instances, history: History, wait: JobWait, now
         message = f"After {{limit}}, only {len(placed)} of the {job.workers} workers of {wait.job} have a node{why}."
         return within(verdict, min(placed), timeouts.gang, now, "turned_away", message)
     return verdict
+
+
+def _pods_with_nodes(instance: Instance) -> int:
+    return sum(bool(pod.scheduled_at) for pod in instance.latest if not pod.preempted)
 
 
 def before_admission(job: JobStatus, history: History, wait: JobWait, now: float) -> Verdict | None:

@@ -70,7 +70,8 @@ DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
     _rule(
         "fail",
         "The model does not fit in the device's memory. Lower the batch size, or spread it over more devices.",
-        log_pattern=r"(CUDA|HIP) out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        # Only as a traceback ends, since a search for the batch size prints the same words and goes on.
+        log_pattern=r"Error: ((CUDA|HIP) out of memory|CUDA error: CUBLAS_STATUS_ALLOC_FAILED)",
     ),
     _rule(
         "fail",

@@ -17,6 +17,8 @@ from airflow_ipu.spec.validation import Budget, Count, InvalidSpec, KubeObject, 
 
 # Linux refuses to start a program with one argument or variable past 128 KiB.
 MAX_VALUE_BYTES = 128_000
+# Each change to a pod makes the triggerer look at all of its job's pods.
+MAX_PODS = 1024
 
 
 def check_ipus(ipus: int, ceiling: int, field: str = "ipus") -> None:
@@ -92,6 +94,9 @@ class Workload(WithEnv):
             raise ValueError(f"devices: {self.devices} cannot be split equally over {self.workers} workers")
         if self.accelerator and self.workers > 1 and self.instances > 1:
             raise ValueError("workers: with an accelerator, a job has several workers or several instances, not both")
+        if self.accelerator and self.workers * self.instances > MAX_PODS:
+            name = "workers" if self.workers > 1 else "instances"
+            raise ValueError(f"{name}: with an accelerator, a job has at most {MAX_PODS:,} pods")
         if placement.tpu_type and placement.tpu_topology:
             if self.accelerator != TPU:
                 raise ValueError('placement.tpu_type: goes with accelerator="tpu"')

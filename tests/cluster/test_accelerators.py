@@ -40,6 +40,17 @@ def test_68_an_evicted_rank_that_exits_0_restarts_all(task):
     assert (job.results, job.runs, job.ledger.infra_restarts) == ([[0, 2, 4]], 4, 1)
 
 
+def test_a_rank_that_finished_and_was_removed_unwatched_restarts_nothing(task, ipu_sandbox, namespace):
+    first_rank_ends = "[ $RANK = 1 ] || GATE=$GATE.0; "
+    job = task(first_rank_ends + GATED, **GANG).hears("] started", 2)
+    job.kill()
+    job.gate.with_suffix(".0").touch()
+    wait_for(lambda: ipu_sandbox.journal("container_ended", namespace))
+    finished = "--field-selector=status.phase=Succeeded"
+    wait_for(lambda: "deleted" in ipu_sandbox.kubectl("delete", "pods", "-n", namespace, finished))
+    assert (job.retry().hears("Taking over").release().results, job.runs) == ([42], 2)
+
+
 def test_69_a_suspension_is_queueing_and_never_a_failure_or_a_success(task, ipu_sandbox, namespace):
     job = task(GATED, placement={"queue": "team"}, restart_policy="Never", infra_restarts=0, **GANG)
 

@@ -240,6 +240,13 @@ def test_39_a_replaced_instance_does_not_fail_a_job_whose_third_still_waits():
         ("RuntimeError: CUDA error: an illegal memory access was encountered", "retry", None, False),
         ("HW Exception by GPU node-1 (Agent handle: 0x5b52) reason :GPU Hang", "retry", None, False),
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "fail", None, False),
+        (
+            "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+            "fail",
+            None,
+            False,
+        ),
+        ("Batch size 512 failed: CUDA out of memory. Trying 256", "retry", None, False),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "fail", None, False),
         ("NCCL error in: NCCLUtils.hpp:275, invalid usage (run with NCCL_DEBUG=WARN for details)", "fail", None, False),
     ],

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from kubernetes.client import V1PodSpec
 
 from airflow_ipu.kinds import JOB
 from airflow_ipu.kinds.base import ContainerStatus, PodStatus
@@ -14,6 +15,7 @@ from airflow_ipu.lifecycle.plan import plan_workload
 from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
+from airflow_ipu.spec.schema import POD_SPEC
 from airflow_ipu.spec.validation import InvalidSpec, validated
 from airflow_ipu.spec.workload import Workload
 
@@ -63,3 +65,19 @@ def test_gangs_that_could_not_be_run_as_such_are_refused():
         planned(instances=3, fallback=[{"accelerator": "amd", "image": "image", "workers": 2}])
     with pytest.raises(InvalidSpec, match="wait: must be True for several workers"):
         planned(workers=2, wait=False)
+    with pytest.raises(InvalidSpec, match="instances: with an accelerator, a job has at most 1,024 pods"):
+        planned(instances=1025)
+
+
+def test_a_plain_pod_takes_every_field_that_the_kubernetes_client_knows():
+    newer = set(V1PodSpec.attribute_map.values()) - POD_SPEC.shapes.keys()
+    assert "schedulingGates" in newer
+    body = submitted(pod_template={"spec": dict.fromkeys(newer, "given")})
+    assert {body["spec"]["template"]["spec"][name] for name in newer} == {"given"}
+    with pytest.raises(InvalidSpec, match="schedulingGate: unknown field; did you mean schedulingGates"):
+        submitted(pod_template={"spec": {"schedulingGate": []}})
+
+
+def test_a_jobs_completed_indexes_are_read_as_roles():
+    body = submitted(workers=4) | {"status": {"completedIndexes": "0,2-3"}}
+    assert JOB.status(body).succeeded_roles == {(0, 0), (0, 2), (0, 3)}
