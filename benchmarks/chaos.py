@@ -33,7 +33,7 @@ class Monkey:
 
     def __init__(self, seed, sandbox, run):
         self.dice, self.sandbox, self.run, self.airflow = random.Random(seed), sandbox, run, run.airflow
-        self.asked, self.cancelled_while = defaultdict(list), {}
+        self.asked, self.cancelled_while, self.played = defaultdict(list), {}, []
 
     def watcher_of(self, task):
         """What was looking after the task, to tell why a job was left to the reaper."""
@@ -96,9 +96,18 @@ class Monkey:
                 with contextlib.suppress(IndexError, StopIteration, SandboxError, psutil.NoSuchProcess):
                     getattr(self, fault)()
                     done[fault] += 1
+                    self.played.append((time.time(), fault))
                     break
                 time.sleep(0.5)
         return done
+
+    def trace(self, key):
+        """What went on around the moment at which this task was last cancelled or cleared."""
+        for what, asked_at in self.asked[key][-1:]:
+            near = [f"{fault} at {at - asked_at:+.0f} s" for at, fault in self.played if abs(at - asked_at) < 20]
+            print(f"    Around its {what}: {', '.join(near)}")
+        for line in self.run.log(*key)[-8:]:
+            print(f"    | {line[:200]}", flush=True)
 
 
 def job_of(entry):
@@ -165,6 +174,8 @@ def chaos(seed):
         for key in {*left, *monkey.cancelled_while}:
             fate = "left to the reaper" if key in left else "deleted"
             print(f"  {key}: cancelled while {monkey.cancelled_while.get(key, 'never')}; {fate}", flush=True)
+            if key in left:
+                monkey.trace(key)
         reported = 3600 * json.loads(airflow.run("airflow_ipu", "usage", "--since", "1d", "--json"))["ipu_hours"]
         journalled = ipu_seconds(sandbox.journal())
         print(

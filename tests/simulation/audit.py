@@ -89,7 +89,8 @@ class Audit:
 
     def _may_be_ended(self, job):
         task, limit = job.task, self.scenario.execution_timeout
-        was_called_off = task.clear_number > job.clears or self.cancelled or job.by_stale_worker
+        is_cancelled = task in self.cancelled or any(each.sensed for each in self.cancelled)
+        was_called_off = task.clear_number > job.clears or is_cancelled or job.by_stale_worker
         is_late = limit and time.time() > self.world.began + limit
         may_queue_in_vain = self.scenario.readings.fails_when_short or self.scenario.purpose == "fall back"
         is_turned_away = may_queue_in_vain and not self._runs(job)
