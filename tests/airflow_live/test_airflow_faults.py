@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tarfile
 from importlib.metadata import version
 from urllib.request import urlopen
@@ -13,6 +14,7 @@ import pytest
 
 from airflow_ipu.integration import compat
 from airflow_ipu.testing import wait_for
+from tests.airflow_live.conftest import HERE
 from tests.airflow_live.processes import component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
 
@@ -37,8 +39,11 @@ def test_a_deferred_task_and_a_service_of_the_first_release_finish_after_an_upgr
         return [json.loads(each.run.xcom("job", "ipu_ledger"))["format"] for each in (task, starting, serving)]
 
     path = airflow.env["PYTHONPATH"]
+    released = {"PYTHONPATH": f"{tmp_path / 'release'}{os.pathsep}{path}"}
+    # Airflow would retry a DAG file that does not load for minutes, and never say why.
+    subprocess.run([sys.executable, HERE / "dags/scenes.py"], env=airflow.env | released, check=True)
     try:
-        restart(airflow, "scheduler", "triggerer", PYTHONPATH=f"{tmp_path / 'release'}{os.pathsep}{path}")
+        restart(airflow, "scheduler", "triggerer", **released)
         task, starting, serving = scene("gated_deferred"), scene("service_deferred"), scene("service_deferred")
         assert serving.release().ends() == "success"
         task.started(), starting.started()

@@ -1,4 +1,7 @@
-"""Each DAG comes blocking and deferred. A run's conf gives its namespace, and the file that its job waits for."""
+"""Each DAG comes blocking and deferred. A run's conf gives its namespace, and the file that its job waits for.
+
+The test of an upgrade imports this file under version 1.0, so newer arguments belong in another file.
+"""
 
 import json
 import os
@@ -36,9 +39,6 @@ for mode in ("blocking", "deferred"):
 
     with DAG(f"gated_{mode}", default_args=defaults):
         IPUTrainingOperator(task_id="job", command=command, retries=1, keep="{{ dag_run.conf.get('keep', 'never') }}")
-
-    with DAG(f"queued_{mode}", default_args=defaults):
-        IPUTrainingOperator(task_id="job", command=command, ipus=64, ipu_priority=7)
 
     with DAG(f"last_try_{mode}", default_args=defaults):
         IPUTrainingOperator(task_id="job", command=command, restart_policy=RestartPolicy(type="Never"))
