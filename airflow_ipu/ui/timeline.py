@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Literal
@@ -26,6 +27,7 @@ class Timeline:
     name: str | None = None
     namespace: str | None = None
     moments: list[Moment] = field(default_factory=list)
+    began_at: float | None = None
     # None while the task goes on.
     ended_at: float | None = None
     restarts: int = 0
@@ -96,6 +98,9 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     if ledger is None:
         return shown
     shown.moments, shown.restarts = [*ledger.story, *history.story], ledger.restarts + history.restarts
+    if shown.moments:
+        # The task's time counts from before it packs its code, which is before its first moment.
+        shown.began_at = min(shown.moments[0].at, ledger.began_at or math.inf)
     if not is_live:
         shown.ended_at = shown.moments[-1].at if ledger.outcome and shown.moments else database.ended_at(saved.place)
     _add_usage(shown, saved, ledger, in_cluster)

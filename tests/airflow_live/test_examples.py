@@ -113,7 +113,12 @@ def test_the_tab_draws_the_loss_curve(examples, page, airflow):
     page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/tasks/train/plugin/ipu")
     curve = frame.locator("figure[data-key=loss] .chart[data-marks='2']")
     assert int(curve.get_attribute("data-points")) >= 15
-    assert ("60 of 60" in frame.locator(".facts").inner_text(), frame.get_by_text("Stalled 1").count()) == (True, 1)
+    assert "60 of 60" in frame.locator(".facts").inner_text()
+    assert "Stalled" in frame.locator(".legend").inner_text()
+    shown = timeline(run, "train")
+    assert shown["goodput"]["stalled"] >= 9
+    # The cluster's timestamps are in whole seconds.
+    assert sum(shown["goodput"].values()) <= shown["ended_at"] - shown["began_at"] + 2
     for theme, line in (("dark", [141, 180, 255]), ("light", [29, 91, 214])):
         page.emulate_media(color_scheme=theme)
         wait_for(lambda: curve.locator("canvas").evaluate(COUNT_PIXELS, line) > 100, f"the {theme} curve")  # noqa: B023

@@ -37,7 +37,7 @@ function facts(timeline, end) {
     "div", "facts",
     fact("Job", timeline.name ? `${timeline.namespace}/${timeline.name}` : "–"),
     fact("Restarts", timeline.restarts),
-    fact("Duration", duration(end - timeline.moments[0].at)),
+    fact("Duration", duration(end - timeline.began_at)),
     fact(`${deviceName(timeline.accelerator)}-hours${outlives ? ", still counting" : ""}`, number(timeline.ipu_seconds && timeline.ipu_seconds / 3600)),
     onDevices > 0 && fact("Goodput", percent(goodput.useful / onDevices)),
     progress.step !== null && fact("Progress", progress.total && meter(progress.step, progress.total), progressText(progress)),
@@ -70,7 +70,7 @@ function story(timeline, end) {
   const { moments } = timeline;
   const items = moments.map((moment) => el(
     "li", "",
-    el("time", "muted", `+${duration(moment.at - moments[0].at)}`),
+    el("time", "muted", `+${duration(moment.at - timeline.began_at)}`),
     el("span", `dot ${moment.stage}`),
     el("span", "", moment.text),
   ));
@@ -80,7 +80,7 @@ function story(timeline, end) {
     "div", "",
     el("h2", "", "Timeline"),
     el("ol", "timeline", ...items),
-    cutOff && el("p", "muted", `After ${duration(end - moments[0].at)}, the task was ${timeline.state ? `marked ${timeline.state}` : "cleared"}.`),
+    cutOff && el("p", "muted", `After ${duration(end - timeline.began_at)}, the task was ${timeline.state ? `marked ${timeline.state}` : "cleared"}.`),
     outlives === "present" && el("p", "muted", "The job is still in the cluster."),
     outlives === "gone" && el("p", "muted", "The job has been deleted."),
     outlives === "unknown" && timeline.ipu_seconds !== null && el("p", "muted", "The job's hours count until it was last seen."),
@@ -131,7 +131,7 @@ function drawFigures(timeline) {
   const attempts = attemptsOf(timeline);
   for (const figure of document.querySelectorAll("figure")) {
     const name = figure.dataset.key;
-    const { label, format, marks, points } = (name !== "step" && byStep(attempts)) || byTime(attempts, timeline.moments[0].at);
+    const { label, format, marks, points } = (name !== "step" && byStep(attempts)) || byTime(attempts, timeline.began_at);
     drawChart(figure.lastChild, {
       shape: label,
       height: 200,
