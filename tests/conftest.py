@@ -16,10 +16,18 @@ pytest_plugins = ["airflow_ipu.testing"]
 
 # With the rest, these make five groups. Each has a worker and a sandbox of its own, and spends much time waiting.
 GROUPS = {
-    "interruptions": ["test_interruptions", "test_accelerators"],
+    "interruptions": ["test_interruptions", "test_accelerators", "test_operators"],
     "airflow_faults": ["test_airflow_faults", "test_own_code", "test_watchdog", "test_queue"],
     "airflow_live": ["airflow_live"],
-    "jobs": ["test_job_faults", "test_readings", "test_instances", "test_takeover", "test_serving", "test_output"],
+    "jobs": [
+        "test_job_faults",
+        "test_readings",
+        "test_instances",
+        "test_takeover",
+        "test_serving",
+        "test_output",
+        "test_cli.py",
+    ],
 }
 
 
