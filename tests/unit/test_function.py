@@ -3,7 +3,6 @@
 import ast
 import functools
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from airflow_ipu.spec import function, in_pod
 from airflow_ipu.spec.in_pod.run_function import decode
 from airflow_ipu.spec.validation import InvalidSpec
 from tests.projects import write
+from tests.support import IMAGE_PYTHON
 
 LIMIT = 3
 
@@ -28,9 +28,11 @@ def call(target, *args, **kwargs):
         function.SOURCE_VARIABLE: function.source_of(target),
         function.ARGUMENTS_VARIABLE: function.arguments_of(target, args, kwargs),
     }
-    python = os.environ.get("IPU_OLDEST_PYTHON", sys.executable)
     return subprocess.run(
-        [python, "-S", "-I", *function.command()[1:]], env=env | {"LANG": "C.UTF-8"}, capture_output=True, text=True
+        [IMAGE_PYTHON, "-S", "-I", *function.command()[1:]],
+        env=env | {"LANG": "C.UTF-8"},
+        capture_output=True,
+        text=True,
     )
 
 

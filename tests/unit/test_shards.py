@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -19,6 +18,7 @@ from airflow_ipu.spec.shell import ShellCommand, passing_signals
 from airflow_ipu.spec.validation import InvalidSpec, validated
 from airflow_ipu.spec.workload import Workload
 from airflow_ipu.testing import wait_for
+from tests.support import IMAGE_PYTHON
 
 
 class Job:
@@ -28,7 +28,7 @@ class Job:
         if callable(work):
             self.env[function.SOURCE_VARIABLE] = function.source_of(work)
             self.env[function.ARGUMENTS_VARIABLE] = function.arguments_of(work, [None], {})
-            self.program = [sys.executable, *function.command()[1:]]
+            self.program = [IMAGE_PYTHON, *function.command()[1:]]
         else:
             self.program = passing_signals(ShellCommand.of(work))
         self.instances = []
@@ -37,7 +37,7 @@ class Job:
         with (self.folder / f"output-{len(self.instances)}").open("wb") as output:
             self.instances.append(
                 subprocess.Popen(
-                    [sys.executable, *shards.runner()[1:], *self.program],
+                    [IMAGE_PYTHON, *shards.runner()[1:], *self.program],
                     env=os.environ | self.env | {shards.TRY_VARIABLE: str(try_number), "PYTHONUNBUFFERED": "1"},
                     cwd=self.folder,
                     stdout=output,
@@ -68,7 +68,7 @@ def job(tmp_path):
 
 def test_each_item_arrives_as_it_was_given(job):
     items = ["a b", "$(HOME) 'é' \"", {"rate": 0.1}, 7, None]
-    echo = f"""{sys.executable} -c 'import json, os; print("::ipu-result::" + json.dumps(os.environ["IPU_SHARD"]))'"""
+    echo = f"""{IMAGE_PYTHON} -c 'import json, os; print("::ipu-result::" + json.dumps(os.environ["IPU_SHARD"]))'"""
     assert job(items, echo).outcome().values() == [*items[:2], '{"rate": 0.1}', "7", "null"]
 
 
