@@ -12,7 +12,7 @@ from airflow_ipu.lifecycle.instances import Instance, Instances
 from airflow_ipu.lifecycle.metrics import highest
 from airflow_ipu.lifecycle.records import Failure, JobRef
 from airflow_ipu.lifecycle.usage import JobUsage, Part, Size, Split, Times, on_devices, summed
-from airflow_ipu.lifecycle.waits import OwnerWait, RunWait
+from airflow_ipu.lifecycle.waits import OwnerWait, RunWait, ServiceReady
 from airflow_ipu.spec.naming import PRIORITY_ANNOTATION, owner_of
 
 # Instances whose first pods come this close together got their devices together.
@@ -141,6 +141,8 @@ class _Clock:
             best_step, warming_up = highest(best_step, activity.last.step if activity.last else None), "recovering"
         if instance.succeeded:
             self.going_on = None
+        elif isinstance(self.wait, ServiceReady) and instance.is_ready:
+            self.going_on = "useful"
         elif not instance.deciding or all(pod.ended for pod in instance.deciding):
             self.spend("queued" if is_preempted else warming_up, self.end)
 
@@ -152,7 +154,8 @@ class _Clock:
         has_failed = not succeeded and (
             self.failure is not None or any(pod.ended and not pod.succeeded for pod in pods)
         )
-        if not all(pod.started_at for pod in pods):
+        # A service is followed only until it is ready, so all of that time is its start.
+        if isinstance(self.wait, ServiceReady) or not all(pod.started_at for pod in pods):
             return self.spend(warming_up, ended_at)
         self.spend(warming_up, max(pod.started_at or 0 for pod in pods))
 

@@ -46,6 +46,10 @@ class Instance:
         return all(pods and pods[-1].succeeded for pods in self._deciding_roles)
 
     @property
+    def is_ready(self) -> bool:
+        return all(pods and pods[-1].ready for pods in self.roles.values())
+
+    @property
     def may_have_succeeded(self) -> bool:
         """Nothing that was seen says otherwise."""
         return all(pod.succeeded or pod.vanished for pod in self.deciding)

@@ -117,7 +117,7 @@ def _batch_goes_on(instances: Instances, wait: JobWait) -> Pending | None:
 
 
 def _ready(instances: Instances) -> int:
-    return sum(all(pods and pods[-1].ready for pods in instance.roles.values()) for instance in instances)
+    return sum(instance.is_ready for instance in instances)
 
 
 def _deleted(wait: JobWait) -> Failure:
@@ -192,7 +192,8 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         Restart.UNDER_WAY: max(grace, wait.timeouts.pod_start or 0),
     }[restart]
     if now < failed_at + allowed:
-        return Pending("restarting", f"Waiting for {job.kind.controller} to restart the job", failed_at + allowed)
+        reason = f"Waiting for {job.kind.controller} to restart the job, for at most {allowed:g} s"
+        return Pending("restarting", reason, failed_at + allowed)
     if cause.is_symptom and instances.running and now < failed_at + SHORT_GRACE:
         return Pending("restarting", "Waiting for the rank at fault to end", failed_at + SHORT_GRACE)
     return cause.model_copy(update={"may_be_kept": not instances.running and restart is not Restart.UNDER_WAY})
@@ -213,7 +214,8 @@ def _under_way(instances: Instances, history: History, wait: JobWait, now: float
     if isinstance(wait, waits.ServiceReady):
         count = f"{_ready(instances)} of {len(instances)} instances are ready"
         message = f"After {{limit}}, {count} in {wait.job}. Does the server listen on its port, on all addresses?"
-        return within(Pending("running", count), admitted_at, timeouts.ready, now, "start_timeout", message)
+        pending = Pending("running", f"{count}. A server is ready once it listens on $IPU_SERVE_PORT")
+        return within(pending, admitted_at, timeouts.ready, now, "start_timeout", message)
     if awaited := next((pod.blocking_container for pod in instances.running if pod.blocking_container), None):
         return Pending(
             "running", f"Waiting for the container {awaited} too. If it is a sidecar, name the job's own main"

@@ -214,6 +214,8 @@ class _Follower:
 
     async def _outcome(self, verdict: Reached | Failure) -> Outcome:
         job, history, wait, now = self.seen.job, self.history, self.wait, time.time()
+        if self.monitor and isinstance(verdict, Reached):
+            self.monitor.warn_if_never_matched()
         outcome = Outcome(goal=wait.goal, uid=job.uid if job else wait.job.uid, story=history.story)
         if isinstance(verdict, Failure):
             outcome.failure = verdict

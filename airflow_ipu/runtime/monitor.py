@@ -24,6 +24,8 @@ ALLOWED_SHARE = 0.01
 # Of a progress bar's drawings that arrive together, so many are read.
 DRAWINGS_READ = 8
 SHARDS_DONE = "shards_done"
+# A job may print this many lines as it starts, before its pattern is doubted.
+LINES_BEFORE_DOUBT = 500
 
 
 class Monitor:
@@ -41,6 +43,7 @@ class Monitor:
         self._began, self._slow_seconds = time.monotonic(), defaultdict[str, float](float)
         self._given_up: set[str] = set()
         self._has_warned = False
+        self._lines_without_report = 0
 
     def see_output(self, pod: PodRun, stamp: str, text: bytes, secrets: Sequence[str]) -> None:
         """Any new bytes. A line's last drawing is left to `see_line`, since MPI may have split it."""
@@ -64,6 +67,10 @@ class Monitor:
         text = MPI_TAG.sub("", line)
         if values := self._values_in(text):
             self._report(pod, tag[0].partition("<")[0] if tag else "", values)
+        elif self._history.metrics is None:
+            self._lines_without_report += 1
+            if self._lines_without_report == LINES_BEFORE_DOUBT:
+                self.warn_if_never_matched()
         for rule in () if pod.activity.alarm else self._rules:
             if self._search(rule.log_pattern or "", text) is not None:
                 message = f"Pod {pod.name} printed a line that a failure rule matches: {text[:500]!r}. {rule.advice}"
@@ -72,6 +79,17 @@ class Monitor:
                 )
                 pod.activity.alarm.bad_node = pod.node if rule.avoid_node else None
                 return self._wake()
+
+    def warn_if_never_matched(self) -> None:
+        history = self._history
+        if not self._pattern or history.metrics or history.pattern_is_too_slow or "no match" in history.told:
+            return
+        history.told.append("no match")
+        text = (
+            f"Warning: no line has matched the progress pattern {self._pattern!r:.200}. "
+            "Until one does, there are no metrics, and stall_after does not apply"
+        )
+        self._log.tell(history.story, "running", text)
 
     def _values_in(self, text: str) -> Values | None:
         try:

@@ -67,7 +67,8 @@ class Sandbox:
             try:
                 fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise SandboxError(f"A sandbox is already up in {self.home}.") from None
+                message = f"A sandbox is already up in {self.home}. `airflow-ipu sandbox status` says how to reach it."
+                raise SandboxError(message) from None
             marker.truncate(0)
             for old in set(self.home.iterdir()) - {self._marker}:
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()

@@ -97,6 +97,9 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     shown = Timeline(saved.state, job.name if job else None, job.namespace if job else None)
     if ledger is None:
         return shown
+    # A job is named before its code is packed, and the task may get no further.
+    if job and not (job.uid or ledger.submitted or history.uid):
+        shown.name = None
     shown.moments, shown.restarts = [*ledger.story, *history.story], ledger.restarts + history.restarts
     if shown.moments:
         # The task's time counts from before it packs its code, which is before its first moment.

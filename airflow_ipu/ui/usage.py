@@ -32,7 +32,7 @@ def usage_report(
     made = report(jobs, conn_id, now - seconds, now, by, size)
     unseen = [job for job in jobs if job.conn_id == conn_id and not job.is_released and job.uid not in in_cluster]
     if count := sum(made.since <= job.seen_at < now - RECENT_SECONDS for job in unseen):
-        made.notes.append(f"Jobs that count only until they were last seen, since nothing saw them go: {count}.")
+        made.notes.append(f"Nothing saw the end of {count} of these jobs. Each counts until it was last seen.")
     if not surveyors or any(each.last is None or each.last.problem for each in surveyors):
         made.notes.append(
             "The cluster was not read, so jobs that are still there count only until they were last seen."

@@ -11,7 +11,7 @@ import pytest
 
 from airflow_ipu.integration import compat
 from airflow_ipu.testing import wait_for
-from tests.airflow_live.conftest import SECRET
+from tests.airflow_live.conftest import SECRET, timeline
 from tests.airflow_live.test_ui import get
 from tests.projects import write
 from tests.support import objects
@@ -33,6 +33,11 @@ def edited(scene, tmp_path_factory):
     # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
     assert (task.release().ends(), task.run.wait()) == ("success", "success"), task
     return task, functions, project
+
+
+def test_the_tab_names_no_job_if_the_code_was_not_found(scene, tmp_path):
+    task = scene("code_deferred", project=str(tmp_path / "absent"))
+    assert (task.ends(), timeline(task.run, "job")["name"]) == ("failed", None), task
 
 
 @pytest.mark.short

@@ -43,6 +43,11 @@ def test_63_a_job_that_prints_is_spared_by_a_dead_stream_and_needs_no_newline(ta
     assert (job.results, job.runs, job.ledger.totals.facts["metrics"]) == ([None], 1, {"step": 14, "loss": 1})
 
 
+def test_a_short_job_says_that_its_pattern_matched_nothing(task):
+    job = task("echo epoch 1 loss=0.5", progress={"pattern": STEPS})
+    assert (job.results, sum("no line has matched" in line for line in job.lines)) == ([None], 1)
+
+
 def test_three_starts_with_no_new_step_end_the_task(task):
     job = task("echo compiling; sleep 600", progress={"start_within": 1}, restart_policy={"back_off_limit": 9})
     assert (job.failure.code, job.failure.is_final, job.failure.last_lines) == ("hung", True, ["compiling"])

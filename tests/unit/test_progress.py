@@ -17,6 +17,7 @@ from airflow_ipu.lifecycle.metrics import MAX_POINTS, Metrics, numbers_in
 from airflow_ipu.lifecycle.output import LogReader
 from airflow_ipu.lifecycle.usage import JobUsage, Times, merged
 from airflow_ipu.lifecycle.verdict import Pending, assess
+from airflow_ipu.lifecycle.waits import ServiceReady
 from airflow_ipu.runtime.monitor import Monitor
 from airflow_ipu.runtime.story import TaskLog
 from airflow_ipu.spec.naming import Owner
@@ -112,6 +113,26 @@ def test_time_is_split_by_the_clusters_timestamps(skew):
             activity.see_report("", step, activity.cluster_time(at + skew, now=at), at)
     times = times_of(Instances(job, history), history, model.wait(), now=T0 + 9000)
     assert times.split == {"queued": 100, "starting": 30, "useful": 200, "redone": 45, "stalled": 0, "recovering": 95}
+
+
+@pytest.mark.parametrize(("is_ready", "going_on"), [(False, "starting"), (True, "useful")])
+def test_a_service_is_of_no_use_until_it_is_ready(is_ready, going_on):
+    job, history = seen(("job-worker-0", "a", 100))
+    history.pods["a"].ready = is_ready
+    wait = ServiceReady(job=model.wait().job, since=T0, keep="never")
+    times = times_of(Instances(job, history), history, wait, now=T0 + 250)
+    assert (times.split["starting"], times.split["useful"], times.going_on) == (150, 0, going_on)
+
+
+@pytest.mark.parametrize(("first_line", "warnings"), [("epoch 1", 1), ("step 1", 0)])
+def test_a_pattern_that_matches_nothing_is_reported_once(first_line, warnings):
+    _, history = seen(("job-worker-0", "a", 0))
+    wait, said = model.wait().model_copy(update={"progress": Progress(pattern=r"step (?P<step>\d+)")}), []
+    for _each_triggerer in range(2):
+        monitor = Monitor(wait, history, TaskLog(said.append), print, print)
+        for line in [first_line, *["epoch 2"] * 600]:
+            monitor.see_line(history.pods["a"], line)
+    assert sum("no line has matched" in line for line in said) == warnings
 
 
 def look(seen_at, *sizes, **fields):

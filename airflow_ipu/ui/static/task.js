@@ -39,7 +39,8 @@ function facts(timeline, end) {
     fact("Restarts", timeline.restarts),
     fact("Duration", duration(end - timeline.began_at)),
     fact(`${deviceName(timeline.accelerator)}-hours${outlives ? ", still counting" : ""}`, number(timeline.ipu_seconds && timeline.ipu_seconds / 3600)),
-    onDevices > 0 && fact("Goodput", percent(goodput.useful / onDevices)),
+    // A service's task sees only its start.
+    onDevices > 0 && !timeline.url && fact("Goodput", percent(goodput.useful / onDevices)),
     progress.step !== null && fact("Progress", progress.total && meter(progress.step, progress.total), progressText(progress)),
   );
 }
@@ -63,6 +64,7 @@ function split(goodput) {
     el("h2", "", "Where the time went"),
     el("div", "bar thin", ...parts.map(([part, label]) => stretch(part, goodput[part], label))),
     el("div", "legend", ...parts.map(([part, label]) => el("span", "", el("span", `dot ${part}`), `${label} ${duration(goodput[part])}`))),
+    el("p", "muted", "Goodput is the useful share of this, leaving out the queue. The hours also count the time until the job is deleted."),
   ));
 }
 
@@ -83,7 +85,7 @@ function story(timeline, end) {
     cutOff && el("p", "muted", `After ${duration(end - timeline.began_at)}, the task was ${timeline.state ? `marked ${timeline.state}` : "cleared"}.`),
     outlives === "present" && el("p", "muted", "The job is still in the cluster."),
     outlives === "gone" && el("p", "muted", "The job has been deleted."),
-    outlives === "unknown" && timeline.ipu_seconds !== null && el("p", "muted", "The job's hours count until it was last seen."),
+    outlives === "unknown" && timeline.name && timeline.ipu_seconds !== null && el("p", "muted", "The job's hours count until it was last seen."),
   ));
 }
 
