@@ -187,11 +187,17 @@ class Audit:
             if each["uid"] in self.jobs
         ]
 
-    def before_reaping(self):
+    def orphans(self):
+        """The jobs that are left to the reaper. Each needs an excuse."""
         is_disturbed = self.world.has_had_cluster_outage or len(self.world.faults) > 1
-        for job, retained in self._left():
-            if not (retained or job.task in self.excused or is_disturbed):
+        orphans = [job for job, retained in self._left() if job.task.has_ended and not retained]
+        for job in orphans:
+            if not (job.task in self.excused or is_disturbed):
                 self._wrong(f"leak: {job.name} was left to the reaper")
+        return orphans
+
+    def before_reaping(self):
+        self.orphans()
         had_trouble = any(run.failed_at or run.hung_at for run in self.world.cluster.runs.values())
         had_trouble |= any(job.given_up or self._is_beyond_its_controller(job) for job in self.jobs.values())
         for task, count in self.failed_tries.items():

@@ -29,6 +29,7 @@ def test_every_small_case_and_some_seeds_keep_the_promises():
         pytest.param(91673, id="an evicted pod was replaced outside the policy"),
         pytest.param(9426, id="a rank succeeds and is removed while nothing watches"),
         pytest.param(11829, id="a job that the queue started is deleted before its task knows its UID"),
+        pytest.param(27376, id="a queued task waits for a job that only the reaper can delete"),
     ],
 )
 def test_a_seed_that_once_found_a_fault(seed):

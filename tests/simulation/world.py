@@ -162,8 +162,14 @@ class World:
         return lambda owner: plan_workload(workload, options, owner, "main", "default", 64)
 
     async def _all_ended(self):
+        reap_at = START + HORIZON / 2
         while not all(task.has_ended for task in self.tasks):
             assert time.time() < START + HORIZON, "a task never ends"
+            # A queued task may need the IPUs of an orphan. The reaper runs for nothing else, so it hides no stuck task.
+            if time.time() >= reap_at:
+                reap_at += HORIZON
+                if self.audit.orphans():
+                    await self._reap(knows_max_tries=False)
             await asyncio.sleep(5)
 
     async def play(self):
