@@ -39,7 +39,7 @@ matrix: $(VENV)/.dev
 
 oldest: $(VENV)/.dev
 	$(BIN)/python tests/matrix.py --short floors
-	python=$$($(BIN)/python -c 'from tests.support import oldest_image_python; print(oldest_image_python())') && \
+	python=$$($(BIN)/python -c 'from tests.matrix import oldest_image_python; print(oldest_image_python())') && \
 	IPU_IMAGE_PYTHON=$$python $(BIN)/pytest -q tests/unit/test_function.py tests/unit/test_shards.py
 
 bench: $(VENV)/.bench

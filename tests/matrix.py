@@ -11,6 +11,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from airflow_ipu.sandbox.binaries import installed
+
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airflow-providers-cncf-kubernetes"]
@@ -18,6 +20,10 @@ TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airfl
 CAPS = {"floors": ["cryptography<47"], "3.1": ["cryptography<47"], "3.2": ["fastapi<0.137", "cadwyn<7.1"]}
 # Naming a beta lets the installer take it, and later the release.
 BETAS = {"3.4": ["apache-airflow>=3.4.0b1", "apache-airflow-core>=3.4.0b1", "apache-airflow-task-sdk>=1.4.0b1"]}
+
+
+def oldest_image_python():
+    return installed("oldest-python", ["python 3.8.*"]) / "python"
 
 
 def passes(version, short):

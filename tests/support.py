@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from airflow_ipu.sandbox.binaries import installed
-
 ROOT = Path(__file__).parents[1]
 # Runs the scripts that are sent into an image. `make oldest` names the oldest Python that an image may have.
 IMAGE_PYTHON = os.environ.get("IPU_IMAGE_PYTHON", sys.executable)
@@ -105,7 +103,3 @@ def kubeconfig(cluster, user, **context):
             "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it", **context}}],
         }
     )
-
-
-def oldest_image_python():
-    return installed("oldest-python", ["python 3.8.*"]) / "python"

@@ -98,7 +98,8 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     if ledger is None:
         return shown
     # A job is named before its code is packed, and the task may get no further.
-    if job and not (job.uid or ledger.submitted or history.uid):
+    is_queued = ledger.ticket is not None and ledger.phase == "running"
+    if job and ledger.submitted and not (job.uid or history.uid or is_queued):
         shown.name = None
     shown.moments, shown.restarts = [*ledger.story, *history.story], ledger.restarts + history.restarts
     if shown.moments:
