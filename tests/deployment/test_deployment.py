@@ -137,7 +137,7 @@ def test_62_the_ui_as_a_viewer_and_then_a_cancel(airflow, browse_as):
     for user in ("viewer", "one-dag"):
         (page := browse_as(user)).goto(link)
         expect(page.get_by_text("Running, attempt 1 of 4")).to_be_visible(timeout=60_000)
-        expect(page.get_by_role("heading")).to_contain_text("gated")
+        expect(page.get_by_role("heading", level=1)).to_contain_text("gated")
         page.close()
     (page := browse_as("plugin-viewer")).goto(link)
     expect(page.frame_locator("iframe").get_by_text("Running, attempt 1 of 4")).to_be_visible(timeout=60_000)
