@@ -46,6 +46,8 @@ class Deployment(LocalAirflow):
         settings |= {
             "API__BASE_URL": self.url,
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            # As the manual advises for large results.
+            "WORKERS__EXECUTION_API_TIMEOUT": 60,
             "CORE__EXECUTOR": "CeleryExecutor",
             "CORE__PARALLELISM": 32,
             "CORE__AUTH_MANAGER": "airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager",
