@@ -97,8 +97,8 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     shown = Timeline(saved.state, job.name if job else None, job.namespace if job else None)
     if ledger is None:
         return shown
-    # A job is named before its code is packed, and the task may get no further.
     is_queued = ledger.ticket is not None and ledger.phase == "running"
+    # A job is named before its code is packed, and the task may get no further.
     if job and ledger.submitted and not (job.uid or history.uid or is_queued):
         shown.name = None
     shown.moments, shown.restarts = [*ledger.story, *history.story], ledger.restarts + history.restarts
