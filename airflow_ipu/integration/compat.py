@@ -97,3 +97,9 @@ def map_index_column() -> Any:
     """From 3.4, the column of that name also holds a loop's iteration."""
     ti = internals.TaskInstance
     return ti.map_index if VERSION < (3, 4) else internals.public_map_index(ti)
+
+
+def state_index_column() -> Any:
+    """The map index of a row in the task state store."""
+    state = internals.TaskState
+    return state.map_index if VERSION < (3, 4) else state.region_index

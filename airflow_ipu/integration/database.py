@@ -100,7 +100,7 @@ def task_state(place: Place, key: str) -> str | None:
     if not compat.HAS_STATE_STORES:
         return None
     state = internals.TaskState
-    columns = (state.dag_id, state.run_id, state.task_id, state.map_index, state.key)
+    columns = (state.dag_id, state.run_id, state.task_id, compat.state_index_column(), state.key)
     query = select(state.value).where(*(column == value for column, value in zip(columns, (*place, key), strict=True)))
     with create_session() as session:
         value = json.loads(session.scalars(query).first() or "null")
