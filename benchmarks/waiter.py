@@ -22,10 +22,11 @@ def ours():
     from airflow_ipu.lifecycle.records import JobRef
     from airflow_ipu.lifecycle.waits import JobFinished
     from airflow_ipu.triggers import IPUTrigger
-    from airflow_ipu.triggers.loading import load_runtime
+    from airflow_ipu.triggers.loading import freeze_loaded_objects, load_runtime
 
     asyncio.run(load_runtime())
     cluster_config("kubernetes_default")
+    freeze_loaded_objects()  # A trigger does so itself only inside a triggerer.
     logging.getLogger("output").addHandler(logging.FileHandler(log_file))
     logging.getLogger("output").propagate = False
 

@@ -87,9 +87,15 @@ class Cluster:
         self.config = config
         self.client = Client(config.source, config.patience)
         self.vipu = VipuProxy(self.client, config.vipu_url, config.vipu_service)
+        self._turn = asyncio.Lock()
 
     async def close(self) -> None:
         await self.client.close()
+
+    async def take_turn(self) -> None:
+        """A new list wakes every wait at once. This lets one of them go on in each turn of the event loop."""
+        async with self._turn:
+            await asyncio.sleep(0)
 
     async def namespace(self, given: str | None = None) -> str:
         return given or self.config.namespace or (await self.client.keyring.get()).namespace

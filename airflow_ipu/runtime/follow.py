@@ -111,6 +111,7 @@ class _Follower:
     async def _verdict(self) -> Reached | Failure:
         is_fresh, looked_back_after = False, -1
         while True:
+            await self.cluster.take_turn()
             self.seen.changed.clear()
             self.seen.check()
             if self.checker and self.seen.job:

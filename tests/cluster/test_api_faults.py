@@ -11,10 +11,10 @@ from airflow_ipu.kube import informer
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.lifecycle.waits import PartitionReady
-from airflow_ipu.runtime import podlog
+from airflow_ipu.runtime import follow, podlog
 from airflow_ipu.spec.options import Timeouts
 from airflow_ipu.testing import wait_for
-from tests.cluster.harness import follow_all, meddler, status
+from tests.cluster.harness import config_of, follow_all, meddler, status
 from tests.support import GATED, apply, manifest
 
 
@@ -169,3 +169,19 @@ def test_21_waiters_share_watches_by_connection_and_never_across(ipu_sandbox, na
     for name, requests in seen.items():
         assert {token for token, _ in requests} == {f"Bearer {name}"}
         assert 2 <= len([path for _, path in requests if "proxy" not in path]) <= 4
+
+
+def test_21_waiters_that_one_list_wakes_do_not_share_a_turn_of_the_loop(ipu_sandbox, namespace, monkeypatch):
+    assess, this_turn, crowds = follow.assess, [], []
+
+    def counting(*arguments, **named):
+        this_turn.append(arguments)
+        crowds.append(len(this_turn))
+        asyncio.get_running_loop().call_soon(this_turn.clear)
+        return assess(*arguments, **named)
+
+    monkeypatch.setattr(follow, "assess", counting)
+    apply(ipu_sandbox, namespace, manifest("sleep 60"))
+    wait = PartitionReady(job=JobRef(conn_id="main", namespace=namespace, name="job"), since=time.time())
+    outcomes = follow_all({"main": config_of(ipu_sandbox)}, [wait] * 20)
+    assert ([outcome.failure for outcome in outcomes], max(crowds) <= 2) == ([None] * 20, True)
