@@ -6,11 +6,12 @@ import tempfile
 
 import pytest
 
-from tests.support import CRD, FAST
+from tests.support import CRD, FAST, ROOT
 
 # Before anything imports Airflow, which would otherwise write to the user's own home.
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-ipu-tests-")
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT / "tests/site"), os.environ.get("PYTHONPATH"))))
 
 pytest_plugins = ["airflow_ipu.testing"]
 

@@ -54,6 +54,7 @@ def passes(version, short):
                 "-v",
                 *("-n", "3", "--dist", "loadgroup"),
                 "--tb=short",
+                "--durations=10",
                 *chosen,
                 "tests/unit",
                 "tests/cluster/test_credentials.py",

@@ -190,7 +190,8 @@ class ControlPlane:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={},
+                # Go's default collects garbage so often that it takes much of these programs' CPU time.
+                env={"GOGC": "300"},
             )
         warden.end_with_us(self._processes[name].pid)
 

@@ -1,6 +1,7 @@
 """Airflow's components as on separate hosts: each has its own address, home, log folder and service account."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -59,7 +60,7 @@ class Deployment(LocalAirflow):
             "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 15,
         }
         self.env |= {f"AIRFLOW__{name}": str(value) for name, value in settings.items()}
-        self.env |= {"PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1"}
+        self.env |= {"PYTHONPATH": f"{ROOT}:{os.environ['PYTHONPATH']}", "C_FORCE_ROOT": "1"}
 
     def start_all(self):
         self._set_up_cluster()
