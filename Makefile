@@ -4,13 +4,17 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
+.PHONY: demo test interruptions lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
 
 test: lint
-	$(BIN)/pytest -n 5 --dist loadgroup
+	$(BIN)/pytest -n 5 --dist loadgroup -m "not interruption"
+
+# Apart from the other tests, since they start Airflow's components again and again.
+interruptions: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m interruption
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,19 +15,22 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT / "tests/site"
 
 pytest_plugins = ["airflow_ipu.testing"]
 
-# With the rest, these make five groups. Each has a worker and a sandbox of its own, and spends much time waiting.
+# Each group has a worker and a sandbox of its own, and spends much time waiting. What is not named here is one more.
 GROUPS = {
-    "interruptions": ["test_interruptions", "test_accelerators", "test_operators"],
-    "airflow_faults": ["test_airflow_faults", "test_own_code", "test_watchdog", "test_queue"],
-    "airflow_live": ["airflow_live"],
+    "interruptions": ["test_interruptions"],
+    "airflow_faults": ["test_airflow_faults"],
+    "examples": ["test_examples", "test_ui"],
+    "operators": ["test_operators", "test_own_code", "test_accelerators", "test_starting_and_stopping"],
+    "commands": ["test_cli", "test_tutorial", "test_dag_test", "test_sandbox"],
     "jobs": [
-        "test_job_faults",
-        "test_readings",
         "test_instances",
-        "test_takeover",
-        "test_serving",
+        "test_job_faults",
         "test_output",
-        "test_cli.py",
+        "test_queue",
+        "test_readings",
+        "test_serving",
+        "test_takeover",
+        "test_watchdog",
     ],
 }
 
@@ -35,9 +38,8 @@ GROUPS = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        group = next((group for group, parts in GROUPS.items() if any(part in item.nodeid for part in parts)), "rest")
-        if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(group))
+        group = next((group for group, files in GROUPS.items() if item.path.stem in files), "rest")
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,7 @@ def passes(version, short):
         [python, "-c", "from importlib.metadata import version; print('Airflow', version('apache-airflow'))"],
         check=True,
     )
-    chosen = ["-m", "short"] if short else []
+    chosen = ["-n", "2", "-m", "short"] if short else ["-n", "5"]
     return (
         subprocess.run(
             [
@@ -52,7 +52,7 @@ def passes(version, short):
                 "-m",
                 "pytest",
                 "-v",
-                *("-n", "3", "--dist", "loadgroup"),
+                "--dist=loadgroup",
                 "--tb=short",
                 "--durations=10",
                 *chosen,

@@ -18,6 +18,8 @@ from tests.airflow_live.conftest import HERE
 from tests.airflow_live.processes import component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
 
+pytestmark = pytest.mark.interruption
+
 RELEASE = "c0f130a"
 
 

@@ -10,6 +10,8 @@ from airflow_ipu.testing import wait_for
 from tests.airflow_live.processes import component, signal_worker, stall
 from tests.support import apply, manifest, objects
 
+pytestmark = pytest.mark.interruption
+
 MODES = ("blocking", "deferred")
 COUNT = "(i=0; until [ -e $GATE ]; do i=$((i+1)); echo tick$i; sleep 1; done) & "
 
