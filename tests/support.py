@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ CONTRACT = ROOT.parent / "shared/contract"
 CRD = CONTRACT / "graphcore.ai_ipujobs.yaml"
 needs_contract = pytest.mark.skipif(
     not CRD.exists(), reason="Graphcore's CRD and manifests are not beside the checkout"
+)
+needs_dag_test = pytest.mark.skipif(
+    version("apache-airflow").startswith("3.2."), reason="In 3.2, dag.test() races its own API server, with any DAG"
 )
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

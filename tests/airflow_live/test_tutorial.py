@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import ROOT
+from tests.support import ROOT, needs_dag_test
 
 
+@needs_dag_test
 def test_the_tutorial_trains_resumes_and_serves(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text()
     for text, path in re.findall(r"```\w+\n(# (dags/\S+)\n.*?)```", page, re.S):

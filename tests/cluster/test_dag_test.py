@@ -4,10 +4,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-
-from airflow_ipu.integration import compat
-from tests.support import held, runs
+from tests.support import held, needs_dag_test, runs
 
 DAG = """
 from airflow.sdk import DAG, task
@@ -30,7 +27,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.skipif(compat.VERSION == (3, 2), reason="In 3.2, dag.test() races its own API server, with any DAG")
+@needs_dag_test
 def test_dag_test_works_in_both_modes(ipu_sandbox, namespace, tmp_path):
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags/inline.py").write_text(DAG)
