@@ -5,7 +5,7 @@ import json
 import pytest
 
 from airflow_ipu.testing import wait_for
-from tests.airflow_live.conftest import SECRET, get, opened, photograph
+from tests.airflow_live.conftest import SECRET, get, opened, photograph, timeline
 from tests.support import apply, held, manifest, names
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -41,18 +41,18 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
         assert SECRET[-7:] not in reply.text
         return {job["dag_id"] for job in reply.json()["clusters"][1]["jobs"]}
 
-    def timeline(each, user):
+    def story(each, user):
         return get(airflow, "/api/timeline", user, dag_id=each.run.dag_id, run_id=each.run.run_id, task_id="job")
 
     assert (dags("admin"), dags("guest")) == ({"gated_blocking", "gated_deferred", None}, {"gated_blocking"})
     assert ["/nowhere" in get(airflow, "/api/overview", user).text for user in ("admin", "guest")] == [True, False]
-    assert timeline(theirs, "guest").status_code == 403
+    assert story(theirs, "guest").status_code == 403
     for each in (mine, theirs):
-        wait_for(lambda: "Running, attempt 1 of 4" in timeline(each, "admin").text, "a running task's story")  # noqa: B023
+        wait_for(lambda: "Running, attempt 1 of 4" in story(each, "admin").text, "a running task's story")  # noqa: B023
         links = airflow.api("GET", f"{each.run.path}/taskInstances/job/links")["extra_links"]
         assert opened(airflow, links["IPU job"]).endswith("/tasks/job/plugin/ipu")
     assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
-    assert timeline(mine, "guest").json()["result"] == "42"
+    assert story(mine, "guest").json()["result"] == "42"
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
 
 
@@ -64,6 +64,7 @@ def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(page, s
     row = page.frame_locator("iframe").locator("tr", has_text="queued_deferred")
     row.get_by_text("Place 1, with priority 7").wait_for()
     wait_for(lambda: any("Place 1 in the queue" in line for line in queued.run.log("job")), "its trigger", every=0.5)
+    assert timeline(queued.run, "job")["name"] in row.inner_text().split()
     queued.run.mark("job", "failed")
     row.wait_for(state="detached")
     assert (queued.jobs, names(ipu_sandbox, "shown", "configmaps")) == (["stranger"], [])
