@@ -85,6 +85,11 @@ DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
     ),
     _rule(
         "retry",
+        "The job gets that variable only with storage=Storage(claim=...).",
+        log_pattern=r"KeyError: 'IPU_(CHECKPOINT|LOG)_DIR'|IPU_(CHECKPOINT|LOG)_DIR: (unbound variable|parameter not)",
+    ),
+    _rule(
+        "retry",
         "This rank lost touch with another, which may have failed first.",
         log_pattern=r"Watchdog caught collective operation timeout|remote process exited or there was a network error"
         r"|gloo.*Connection (closed|reset) by peer",

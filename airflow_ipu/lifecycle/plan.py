@@ -13,19 +13,14 @@ from airflow_ipu.lifecycle.records import Goal, JobRef
 from airflow_ipu.lifecycle.tickets import Terms
 from airflow_ipu.lifecycle.waits import Batch, Logs
 from airflow_ipu.spec import build, delivery, naming, shards
+from airflow_ipu.spec.advice import warnings_for
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.manifest import add_task_env, restart_policy_of
 from airflow_ipu.spec.masking import Redact, secret_places
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import Fallback, RestartPolicy, RunOptions
-from airflow_ipu.spec.shell import hides_failures
 from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.spec.workload import Workload, check_ipus
-
-HIDDEN_FAILURES = (
-    "The command has several lines and no `set -e`, so the task succeeds if its last line does, "
-    "even after an earlier one has crashed. Start it with `set -e`."
-)
 
 
 class Purpose(Enum):
@@ -227,7 +222,7 @@ def plan_workload(
     )
     # A launcher's ranks run in other pods, whose result files are never read.
     in_log = any(variant.poprun and variant.workers > 1 for variant in variants)
-    warnings = [HIDDEN_FAILURES] if any(hides_failures(variant.command) for variant in variants) else []
+    warnings = sorted({warning for variant in variants for warning in warnings_for(variant)})
     plan = Plan(choices, options, policy, workload.name, serving, in_log or workload.is_function, warnings=warnings)
     if workload.shards is not None:
         plan.batch = Batch(count=shards.count_of(workload.shards), max_failed=workload.max_failed_shards)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -57,6 +59,22 @@ TENSORFLOW = "InternalError: [Poplar][Execute engine] {}: [Recovery action: IPU_
 def test_poplars_errors(text, action, tag):
     pod = PodRun(name="p", uid="u", created_at=0, decides=True, exit_code=1, ended_at=1, reason="Error")
     assert diagnose(pod, [tag + line for line in text.replace("{tag}", tag).splitlines()], []).action == action
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        [sys.executable, "-c", "import os; os.environ['IPU_CHECKPOINT_DIR']"],
+        ["sh", "-uc", "echo $IPU_LOG_DIR"],
+        ["bash", "-uc", "echo $IPU_CHECKPOINT_DIR"],
+    ],
+)
+def test_a_program_that_misses_its_folders_is_told_of_storage(program):
+    ended = subprocess.run(program, capture_output=True, text=True, check=False)
+    pod = PodRun(name="p", uid="u", created_at=0, decides=True, exit_code=ended.returncode, ended_at=1, reason="Error")
+    failure = diagnose(pod, ended.stderr.splitlines(), [])
+    assert "only with storage" in failure.message
+    assert failure.action == "retry"
 
 
 @needs_contract

@@ -161,6 +161,21 @@ def test_several_lines_without_set_e_get_one_warning(script, hides):
     assert len(plan_of(training(command=script, fallback=[Fallback(ipus=2)])).warnings) == hides
 
 
+@pytest.mark.parametrize(
+    ("command", "arguments", "named"),
+    [
+        ("train --resume $IPU_CHECKPOINT_DIR --save $IPU_CHECKPOINT_DIR/model", {}, ["$IPU_CHECKPOINT_DIR,"]),
+        ('train --logs "${IPU_LOG_DIR}"', {}, ["$IPU_LOG_DIR,"]),
+        ("train $IPU_CHECKPOINT_DIR", {"storage": Storage(claim="models")}, []),
+        ("train $IPU_CHECKPOINT_DIR", {"env": {"IPU_CHECKPOINT_DIR": "/mine"}}, []),
+        ("train ${IPU_CHECKPOINT_DIR:-/tmp} $IPU_LOG_DIRECTORY", {}, []),
+    ],
+)
+def test_a_command_that_needs_storage_and_has_none_gets_a_warning(command, arguments, named):
+    warnings = plan_of(training(command=command, **arguments)).warnings
+    assert [word for warning in warnings for word in warning.split() if word.startswith("$")] == named
+
+
 def test_code_as_people_type_it():
     code = Code(git=" git@example.invalid:a.git ", subdir="./", requirements=Path("requirements.txt"), exclude=None)
     assert (code.git, code.subdir, code.requirements) == ("git@example.invalid:a.git", None, ["requirements.txt"])
