@@ -120,7 +120,7 @@ class Surveyor:
         silence, capacity = await asyncio.gather(
             _silence_of(cluster), cluster.vipu.capacity_if_known(FRESH_SECONDS) if survey.has_ipus else asyncio.sleep(0)
         )
-        if error := first_error() or silence:
+        if error := silence or first_error():
             survey.problem = f"{explain(error)}. What is shown may be out of date."
 
         def pods_of(job: JobStatus) -> list[PodStatus]:
@@ -144,9 +144,11 @@ class Surveyor:
         if time.monotonic() > self._kinds_due:
             names = [*KINDS, TICKETS]
             try:
-                can_list = await asyncio.gather(*(cluster.can_list(namespace, name) for name in names))
+                # A silent server must not use up the survey's time, or the watches and their jobs would be lost.
+                async with asyncio.timeout(ANSWER_SECONDS if self._kinds else None):
+                    can_list = await asyncio.gather(*(cluster.can_list(namespace, name) for name in names))
                 self._kinds = [name for name, can in zip(names, can_list, strict=True) if can]
-            except KubeError:
+            except (KubeError, TimeoutError):
                 if not self._kinds:
                     raise
             finally:

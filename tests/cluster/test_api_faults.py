@@ -14,6 +14,7 @@ from airflow_ipu.lifecycle.waits import PartitionReady
 from airflow_ipu.runtime import follow, podlog
 from airflow_ipu.spec.options import Timeouts
 from airflow_ipu.testing import wait_for
+from airflow_ipu.ui import survey
 from tests.cluster.harness import config_of, follow_all, meddler, status
 from tests.support import GATED, apply, manifest
 
@@ -104,6 +105,28 @@ def test_19_a_job_that_ends_during_an_outage(task, ipu_sandbox, namespace, fault
         cut_off.release()
     ipu_sandbox.fault(fault, seconds=5)
     assert (cut_off.release().results, cut_off.runs, cut_off.lines.count("last")) == ([42], 1, 1)
+
+
+@pytest.mark.parametrize("fault", ["cut-api", "silence-api"])
+def test_the_page_keeps_its_jobs_through_an_outage(ipu_sandbox, namespace, fault, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_SURVEYED", ipu_sandbox.connection())
+    # Each survey then asks again what the cluster has, as one does in every minute of an outage.
+    monkeypatch.setattr(survey, "KINDS_SECONDS", 0)
+    monkeypatch.setattr(survey, "FRESH_SECONDS", 0)
+    apply(ipu_sandbox, namespace, manifest("sleep 600"))
+
+    async def survey_in_an_outage():
+        surveyor = survey.Surveyor("surveyed", namespace)
+        try:
+            assert (await surveyor.survey()).problem is None
+            ipu_sandbox.fault(fault)
+            return await surveyor.survey()
+        finally:
+            await surveyor.close()
+
+    shown = asyncio.run(survey_in_an_outage())
+    assert [row.name for row in shown.jobs] == ["job"]
+    assert "What is shown may be out of date" in shown.problem
 
 
 def test_19_a_result_in_the_log_outlasts_an_outage_of_logs(task, ipu_sandbox, monkeypatch):
