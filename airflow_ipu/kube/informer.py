@@ -73,18 +73,25 @@ class Informer(Generic[T]):
     def get(self, key: str) -> list[T]:
         return list(self._by_key.get(key, {}).values())
 
-    @contextlib.contextmanager
-    def listening(self, key: str | None, listener: Listener[T]) -> Iterator[None]:
+    def add_listener(self, key: str | None, listener: Listener[T]) -> None:
         """Tells `listener` of the objects under `key` (None for all), as they are now and as they change."""
         self._listeners.setdefault(key, []).append(listener)
-        try:
-            for item in self.all() if key is None else self.get(key):
-                listener(item, "present")
-            yield
-        finally:
+        for item in self.all() if key is None else self.get(key):
+            listener(item, "present")
+
+    def remove_listener(self, key: str | None, listener: Listener[T]) -> None:
+        if listener in self._listeners.get(key, ()):
             self._listeners[key].remove(listener)
             if not self._listeners[key]:
                 del self._listeners[key]
+
+    @contextlib.contextmanager
+    def listening(self, key: str | None, listener: Listener[T]) -> Iterator[None]:
+        try:
+            self.add_listener(key, listener)
+            yield
+        finally:
+            self.remove_listener(key, listener)
 
     async def _run(self) -> None:
         failures, refused_since = 0, None

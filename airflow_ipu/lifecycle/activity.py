@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from pydantic import Field
+
 from airflow_ipu.lifecycle.records import Failure
-from airflow_ipu.lifecycle.stored import Record
+from airflow_ipu.lifecycle.stored import compact_record
 
 # A node whose clock seems this close is taken to be right, since a status has only whole seconds.
 CLOCK_TOLERANCE = 3
@@ -18,14 +20,15 @@ class Advance(NamedTuple):
     step: float | None
 
 
-class Activity(Record):
+@compact_record
+class Activity:
     # By our own clock, as the output was read. So time in which nobody read it never counts against the job.
     heard_at: float = 0
     advanced_at: float = 0
     # A fresh read has shown all that the pod had written by then.
     checked_at: float = 0
     # The newest step of each MPI rank, by its tag.
-    steps: dict[str, float] = {}
+    steps: dict[str, float] = Field(default_factory=dict)
     # By the log's own timestamps, set right by `clock_lag`.
     last_output_at: float = 0
     last_line_at: float = 0

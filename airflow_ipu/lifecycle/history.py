@@ -13,7 +13,7 @@ from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle.activity import Activity
 from airflow_ipu.lifecycle.metrics import STEP, TOTAL, Metrics
 from airflow_ipu.lifecycle.records import Failure, JobRef, Moment
-from airflow_ipu.lifecycle.stored import Record, Stored, stored_as
+from airflow_ipu.lifecycle.stored import Stored, compact_record, stored_as
 from airflow_ipu.lifecycle.transcript import Transcript
 from airflow_ipu.lifecycle.usage import JobUsage
 from airflow_ipu.spec.masking import masked, masked_result
@@ -24,7 +24,8 @@ STUCK_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError
 NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 
 
-class Cursor(Record):
+@compact_record
+class Cursor:
     """A place in a pod's log: the newest timestamp read, and how many lines carried it."""
 
     stamp: str = ""
@@ -33,7 +34,8 @@ class Cursor(Record):
     unfinished: int = 0
 
 
-class PodRun(Record):
+@compact_record
+class PodRun:
     name: str
     uid: str
     created_at: float

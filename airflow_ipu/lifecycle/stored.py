@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, TypeVar, cast, dataclass_transform
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+T = TypeVar("T")
 
 
 def stored_as(key: str, name: str, default: Any) -> Any:
@@ -15,6 +18,12 @@ def stored_as(key: str, name: str, default: Any) -> Any:
 
 class Record(BaseModel):
     model_config = ConfigDict(defer_build=True, serialize_by_alias=True)
+
+
+@dataclass_transform(kw_only_default=True)
+def compact_record(cls: type[T]) -> type[T]:
+    """For a part of a record that a triggerer holds by the thousand. It is stored alike, but has slots."""
+    return cast(type[T], dataclass(cls, slots=True, kw_only=True, config=Record.model_config))
 
 
 class Stored(Record):

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
-from airflow_ipu.lifecycle.stored import Record, Stored
+from airflow_ipu.lifecycle.stored import Stored, compact_record
 from airflow_ipu.spec.naming import Owner
 
 Part = Literal["queued", "starting", "useful", "redone", "stalled", "recovering"]
@@ -33,7 +33,8 @@ class Size(NamedTuple):
     devices: int
 
 
-class Times(Record):
+@compact_record
+class Times:
     # The mean over the job's instances.
     split: Split
     until: float

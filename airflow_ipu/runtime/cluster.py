@@ -42,6 +42,7 @@ async def shared(key: Hashable, make: Callable[[], C]) -> AsyncIterator[C]:
     key = (asyncio.get_running_loop(), key)
     thing, users = _shared.get(key) or (make(), 0)
     _shared[key] = (thing, users + 1)
+    del make  # Or each of thousands of users would hold its own for hours.
     try:
         yield thing
     finally:

@@ -41,13 +41,20 @@ class Observer:
         ref, kind = self._wait.job, KINDS[self._wait.job.kind]
         self._pods = await self._stack.enter_async_context(self._cluster.watch(ref.namespace, POD))
         self._jobs = await self._stack.enter_async_context(self._cluster.watch(ref.namespace, kind))
+        self._stack.callback(self._stop_listening)
         for informer in (self._jobs, self._pods):
             informer.on_gap.add(self._on_gap)
-            self._stack.callback(informer.on_gap.discard, self._on_gap)
             await informer.listed()
-        self._stack.enter_context(self._jobs.listening(ref.name, self._on_job))
+        self._jobs.add_listener(ref.name, self._on_job)
         if self.job is None and isinstance(self._wait, waits.JobGone) and ref.uid:
             self._see_job(JobStatus(kind, ref.name, ref.uid, created_at=0, metadata={}), exists=False)
+
+    def _stop_listening(self) -> None:
+        for informer in (self._jobs, self._pods):
+            informer.on_gap.discard(self._on_gap)
+        self._jobs.remove_listener(self._wait.job.name, self._on_job)
+        for key in (self.job.uid, self.job.name) if self.job else ():
+            self._pods.remove_listener(key, self._on_pod)
 
     def check(self) -> None:
         self._jobs.check()
@@ -80,7 +87,7 @@ class Observer:
         self.changed.set()
         if is_first:
             for key in (job.uid, job.name):
-                self._stack.enter_context(self._pods.listening(key, self._on_pod))
+                self._pods.add_listener(key, self._on_pod)
             for uid in self._unlisted_pods(job):
                 self._history.see_absent(uid, time.time())
 

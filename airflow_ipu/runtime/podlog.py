@@ -7,6 +7,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from airflow_ipu.kinds.objects import seconds
 from airflow_ipu.kube.client import Client, retrying
@@ -195,7 +196,7 @@ class PodLog:
     async def _rescan(self) -> None:
         """Reads the result again from the log's start, showing nothing."""
         self._pod.logged_result = INCOMPLETE
-        pod = self._pod.model_copy(update={"cursor": Cursor(), "logged_result": None})
+        pod = replace(self._pod, cursor=Cursor(), logged_result=None)
         await PodLog(self._client, self._job, pod, self._secrets, TaskLog(), None).finish()
         self._pod.logged_result = pod.logged_result or INCOMPLETE
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from airflow_ipu.lifecycle.history import Glance, History
@@ -165,7 +165,7 @@ class Store:
         results = {
             uid: text for uid, pod in history.pods.items() if len(text := pod.logged_result or "") > LARGE_RESULT
         }
-        apart = {uid: history.pods[uid].model_copy(update={"logged_result": RESULT_APART}) for uid in results}
+        apart = {uid: replace(history.pods[uid], logged_result=RESULT_APART) for uid in results}
         transcript = recorder.snapshot(time.time()) if recorder else history.transcript
         text = history.model_copy(update={"pods": history.pods | apart, "transcript": transcript}).brief_json()
         chunks, unwanted = (dict(recorder.unsaved), list(recorder.unwanted)) if recorder else ({}, [])

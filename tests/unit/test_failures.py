@@ -280,7 +280,7 @@ def test_the_rank_that_only_noticed_is_not_the_cause_even_if_it_ended_first():
         pod = PodRun(
             name=name, uid=name, created_at=0, decides=True, started_at=1, ended_at=ended_at, exit_code=1, **facts
         )
-        return pod.model_copy(update={"cause": diagnose(pod, [line], ())})
+        return replace(pod, cause=diagnose(pod, [line], ()))
 
     noticed, stopped = (
         rank("a", 10, "NCCL error: remote process exited or there was a network error"),
