@@ -134,10 +134,6 @@ class Scene:
             every=1,
         )
 
-    def run_ends(self):
-        """A task that has ended is cleared only after this, or the scheduler may end the run over the clear."""
-        return self.run.wait()
-
     def is_emptied(self, seconds=60):
         return wait_for(
             lambda: not self.jobs and not held(self.sandbox, self.namespace), f"the IPUs of {self}", seconds, every=0.5

@@ -115,7 +115,8 @@ def test_33_the_reaper_removes_the_records_of_ended_tasks(scene, airflow):
 
 def test_34_a_clear_runs_the_work_again_though_max_tries_stays(scene, airflow, ipu_dags_folder):
     cleared, file = scene("changing_blocking"), ipu_dags_folder / "changing.py"
-    assert (cleared.run_ends(), cleared.run.task("job")["max_tries"]) == ("success", 1)
+    # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
+    assert (cleared.ends(), cleared.run.wait(), cleared.run.task("job")["max_tries"]) == ("success", "success", 1)
     file.write_text(file.read_text().replace("retries=1", "retries=0"))
     airflow.api("PUT", f"/parseDagFile/{airflow.api('GET', '/dags/changing_blocking')['file_token']}")
     wait_for(lambda: not airflow.api("GET", "/dags/changing_blocking/tasks/job")["retries"], "the new DAG", every=0.5)

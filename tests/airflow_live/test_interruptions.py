@@ -51,7 +51,8 @@ def test_3_and_4_a_run_that_times_out_frees_its_ipus_and_a_clear_replaces_the_jo
     timed_out = [scene(f"slow_run_{mode}") for mode in MODES]
     running = [scene(f"{dag}_{mode}") for dag in ("gated", "service") for mode in MODES]
     done = scene("gated_deferred", keep="always").release()
-    assert done.run_ends() == "success"
+    # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
+    assert (done.ends(), done.run.wait()) == ("success", "success")
     old = {each: each.started().jobs for each in (*running, done)}
     for each in old:
         each.run.clear("job")

@@ -34,7 +34,9 @@ def test_sensors(scene):
 def test_a_cleared_sensor_waits_for_the_next_job_of_its_name(scene, namespace, ipu_sandbox):
     apply(ipu_sandbox, namespace, manifest("echo ::ipu-result::1", "outside"))
     onlooker = scene("onlooker_deferred", namespace)
-    assert (onlooker.run_ends(), onlooker.run.xcom("job", "result"), onlooker.jobs) == ("success", 1, ["outside"])
+    # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
+    assert (onlooker.ends(), onlooker.run.wait()) == ("success", "success")
+    assert (onlooker.run.xcom("job", "result"), onlooker.jobs) == (1, ["outside"])
     ipu_sandbox.kubectl("delete", "ipujobs", "outside", "-n", namespace)
     onlooker.run.clear("job")
     wait_for(lambda: onlooker.state in ("deferred", "success"), f"the second try of {onlooker}", 180, every=0.5)

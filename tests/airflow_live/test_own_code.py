@@ -30,7 +30,8 @@ def edited(scene, tmp_path_factory):
     task.started()
     write(project, {"version": "2"})
     (project / "blob").unlink()
-    assert task.release().run_ends() == "success", task
+    # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
+    assert (task.release().ends(), task.run.wait()) == ("success", "success"), task
     return task, functions, project
 
 
