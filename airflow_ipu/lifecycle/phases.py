@@ -139,6 +139,12 @@ def _next_action(step: Step) -> Action:
     match ledger.phase:
         case "preparing":
             return actions.Prepare(step.choice)
+        case "submitting" if not step.plan.has_work:
+            # The job too: an earlier try, which had shards, may have died just after creating it.
+            ledger.retiring, ledger.job = [*ledger.retiring, step.job], None
+            ledger.phase, ledger.outcome = "deleting", Outcome(goal=step.plan.goal)
+            step.tell("done", "There are no shards, so no job is needed")
+            return _next_action(step)
         case "submitting":
             return _submit(step)
         case "attaching" | "releasing":

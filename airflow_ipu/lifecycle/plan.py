@@ -82,6 +82,10 @@ class Plan:
         return Purpose.SERVE if self.serving else Purpose.FINISH if self.options.wait else Purpose.DETACH
 
     @property
+    def has_work(self) -> bool:
+        return self.batch is None or self.batch.count > 0
+
+    @property
     def goal(self) -> Goal:
         return "ready" if self.serving else "finished"
 

@@ -112,9 +112,6 @@ class IPURunOperator(IPUBaseOperator):
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
         raise NotImplementedError
 
-    def _has_work(self, plan: Plan) -> bool:
-        return True
-
     def _result(self, results: list[Any]) -> Any:
         return results if len(results) > 1 else next(iter(results), None)
 
@@ -137,10 +134,6 @@ class IPURunOperator(IPUBaseOperator):
 
     def _advance(self, context: Any, resumed: Outcome | None) -> Any:
         worker = self._worker(context)
-        if not (self._has_work(worker.plan) or worker.ledger.job or worker.ledger.retiring):
-            self.log.info("There are no shards, so no job is needed")
-            self._facts = {"failed_shards": []}
-            return self._report(context, Outcome(goal="finished"))
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
             for warning in () if resumed else worker.plan.warnings:

@@ -245,9 +245,6 @@ class IPUInferenceOperator(IPUWorkloadOperator):
         self._given += ["shards"] * (shards is not ... and (shards is not None or internals.is_unmapped(self)))
         self._check()
 
-    def _has_work(self, plan: Plan) -> bool:
-        return plan.batch is None or plan.batch.count > 0
-
     def _result(self, results: list[Any]) -> Any:
         return results
 

@@ -30,6 +30,16 @@ def test_a_retry_runs_only_the_shard_that_failed_and_a_clear_all(task):
     assert (job.retry(clear=True).results, ran(job)) == ([None, None], ["a", "a", "b", "b", "b"])
 
 
+def test_a_clear_that_leaves_no_shards_deletes_the_old_job_and_makes_none(task, ipu_sandbox, namespace):
+    empty = task("true", shards=[], storage=STORAGE)
+    assert empty.results == []
+    job = task(GATED, shards=["a"], storage=STORAGE).hears("started")
+    job.kill()
+    job.plan = empty.plan
+    assert (job.retry(clear=True).results, job.left_nothing) == ([], True)
+    assert len(ipu_sandbox.journal("job_created", namespace)) == 1
+
+
 def test_the_task_ends_though_an_instance_never_got_its_ipus(task, ipu_sandbox, namespace):
     apply(ipu_sandbox, namespace, manifest("sleep 600", "hog", ipusPerJobInstance="16"))
     wait_for(lambda: ipu_sandbox.journal("partition_made", namespace))

@@ -8,19 +8,21 @@ from tests.support import held, needs_dag_test, runs
 
 DAG = """
 from airflow.sdk import DAG, task
-from airflow_ipu import IPUTrainingOperator
+from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator
 
 with DAG("inline", default_args={"image": "sandbox.invalid/python"}) as dag:
     outputs = [
         IPUTrainingOperator(task_id=str(mode), command="echo 21 > $IPU_RESULT_FILE", deferrable=mode).output["result"]
         for mode in (False, True)
     ]
+    empty = IPUInferenceOperator(task_id="empty", command="true", shards=[], storage={"claim": "models"})
 
     @task
-    def add(results):
+    def add(results, of_no_shards):
         assert sum(results) == 42
+        assert of_no_shards == {"result": [], "failed_shards": []}
 
-    add(outputs)
+    add(outputs, empty.output)
 
 if __name__ == "__main__":
     exit(dag.test().state != "success")
