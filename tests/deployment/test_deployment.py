@@ -11,20 +11,27 @@ from airflow_ipu.testing import wait_for
 from tests.deployment.airflow import NAMESPACE
 from tests.support import CHROMIUM, QUIET, held, names
 
+TWO_ATTEMPTS = [f"line {attempt} {n}" for attempt in (0, 1) for n in range(1, 301)]
 
-def lines(airflow, run, start):
-    return [line for line in airflow.log(run) if line.startswith(start)]
+
+def lines(log, start):
+    return [line for line in log if line.startswith(start)]
 
 
 def shows(airflow, run, start, count=1):
-    wait_for(lambda: len(lines(airflow, run, start)) >= count, f"{start!r} in the log of {run.dag_id}", 240, every=1)
+    what = f"{start!r} in the log of {run.dag_id}"
+    wait_for(lambda: len(lines(airflow.log(run), start)) >= count, what, 240, every=1)
 
 
-def ends_whole(airflow, run, start, expected):
-    """A remote log is uploaded a moment after its task has ended."""
+def finished_log(airflow, run):
+    """A worker still writes and uploads a moment after its task has ended. Airflow drops a read if the file grows."""
     assert run.wait() == "success", airflow.log(run)[-30:]
-    wait_for(lambda: "Done" in airflow.log(run), "the end of the log", 60, every=1)
-    assert lines(airflow, run, start) == expected()
+
+    def settled():
+        log = airflow.log(run)
+        return log if "Done" in log and log == airflow.log(run) else None
+
+    return wait_for(settled, "the end of the log", 60, every=1)
 
 
 def all_free(airflow, seconds=30):
@@ -45,7 +52,7 @@ def test_46_the_main_job_restarts_and_its_log_is_whole(airflow, tmp_path):
     shows(airflow, run, "line 0", 300)
     assert run.task("job")["state"] == "deferred"
     gate.touch()
-    ends_whole(airflow, run, "line ", lambda: [f"line {attempt} {n}" for attempt in (0, 1) for n in range(1, 301)])
+    assert lines(finished_log(airflow, run), "line ") == TWO_ATTEMPTS
     assert (airflow.xcom(run, "result"), airflow.xcom(run, "restarts"), all_free(airflow)) == (42, 1, True)
 
     assert "airflow.ipu.restarts.operator:1|c" in airflow.metrics
@@ -62,13 +69,10 @@ def test_46_the_main_job_restarts_and_its_log_is_whole(airflow, tmp_path):
 
 def test_46_a_sensors_log_and_both_ends_of_a_flood(airflow):
     sensed, flood = airflow.trigger("sensed"), airflow.trigger("flood")
-    ends_whole(airflow, sensed, "line ", lambda: [f"line {n}" for n in range(1, 301)])
-    assert flood.wait() == "success"
-    wait_for(lambda: "Done" in airflow.log(flood), "the end of the log", 60, every=1)
-    numbers = [int(line.split()[1]) for line in lines(airflow, flood, "line ")]
-    left_out = [
-        int(notice[1:].split()[0].replace(",", "")) for notice in lines(airflow, flood, "[") if "left out" in notice
-    ]
+    assert lines(finished_log(airflow, sensed), "line ") == [f"line {n}" for n in range(1, 301)]
+    log = finished_log(airflow, flood)
+    numbers = [int(line.split()[1]) for line in lines(log, "line ")]
+    left_out = [int(notice[1:].split()[0].replace(",", "")) for notice in lines(log, "[") if "left out" in notice]
     assert (numbers, len(numbers) + sum(left_out)) == (sorted(set(numbers)), 60000)
     # A line takes 100 bytes.
     assert numbers[:10000] + numbers[-10000:] == [*range(1, 10001), *range(50001, 60001)]
@@ -154,8 +158,9 @@ def test_47_a_task_that_defers_twice(airflow, tmp_path):
     shows(airflow, run, "line", 300)
     airflow.sandbox.fault("evict", namespace=NAMESPACE)
     gate.touch()
-    ends_whole(airflow, run, "line ", lambda: [f"line {attempt} {n}" for attempt in (0, 1) for n in range(1, 301)])
-    assert (lines(airflow, run, "Submitting the job again") != [], all_free(airflow)) == (True, True)
+    log = finished_log(airflow, run)
+    assert lines(log, "line ") == TWO_ATTEMPTS
+    assert (lines(log, "Submitting the job again") != [], all_free(airflow)) == (True, True)
 
 
 def test_47_a_triggerer_dies(airflow, tmp_path):
@@ -163,10 +168,12 @@ def test_47_a_triggerer_dies(airflow, tmp_path):
     run = airflow.trigger("gated", {"gate": str(gate := tmp_path / "go")})
     shows(airflow, run, "tick")
     wait_for(lambda: '"cursor"' in str(airflow.xcom(run, "ipu_history")), "the place in the log to be saved", every=1)
-    shows(airflow, run, "tick", len(lines(airflow, run, "tick")) + 20)
+    so_far = wait_for(lambda: lines(airflow.log(run), "tick"), "a read of the growing log", every=1)
+    shows(airflow, run, "tick", len(so_far) + 20)
     airflow.kill_host(first := airflow.triggerer_of(run.task("job")))
     wait_for(lambda: airflow.triggerer_of(run.task("job")) != first, "the failover", every=1)
     shows(airflow, run, "tick")
     assert run.task("job")["try_number"] == len(names(airflow.sandbox, NAMESPACE)) == 1
     gate.touch()
-    ends_whole(airflow, run, "tick", lambda: [f"tick {n}" for n in range(1, airflow.xcom(run, "result") + 1)])
+    ticks = lines(finished_log(airflow, run), "tick")
+    assert ticks == [f"tick {n}" for n in range(1, airflow.xcom(run, "result") + 1)]
