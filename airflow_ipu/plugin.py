@@ -1,4 +1,4 @@
-"""Adds the IPUs page and the task tab to Airflow's UI."""
+"""Adds the IPUs page and the task tab to Airflow's UI, and registers the provider's listener."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from urllib.parse import quote, urlsplit
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_ipu.integration import compat
+from airflow_ipu.integration import compat, listener
 
 PREFIX = "/ipu"
 ROOT = urlsplit(compat.conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + PREFIX
@@ -40,6 +40,7 @@ def _icon() -> str:
 
 class IPUPlugin(AirflowPlugin):
     name = "ipu"
+    listeners = [listener]
     fastapi_apps = [{"app": _LazyApp(), "url_prefix": PREFIX, "name": "IPUs"}]
     external_views = [
         {

@@ -59,6 +59,14 @@ def set_variable(key: str, value: str, description: str) -> None:
     _variables().set(key, value, description)
 
 
+def add_variable_if_missing(key: str, value: str, description: str) -> None:
+    """Only outside a task. Of several processes that race, the database's unique key lets one win."""
+    from sqlalchemy.exc import IntegrityError
+
+    with contextlib.suppress(IntegrityError), internals.create_session() as session:
+        session.add(internals.VariableModel(key=key, val=value, description=description))
+
+
 def delete_variable(key: str) -> None:
     _variables().delete(key)
 

@@ -11,6 +11,7 @@ from airflow_ipu.provider_info import OPTIONS
 
 DEFAULT_CONNECTION = "kubernetes_default"
 INSTALLATION_VARIABLE = "airflow_ipu_installation"
+INSTALLATION_DESCRIPTION = "Marks this Airflow's IPU jobs. Do not change it while any are running."
 
 
 def text(option: str) -> str:
@@ -41,6 +42,12 @@ def known_installation() -> str | None:
     return text("installation") or lookups.get_variable(INSTALLATION_VARIABLE)
 
 
+def make_installation_if_missing() -> None:
+    """Called before any task runs, since tasks that race to make the id can each be left with their own."""
+    if not (compat.has_teams() or known_installation()):
+        lookups.add_variable_if_missing(INSTALLATION_VARIABLE, secrets.token_hex(8), INSTALLATION_DESCRIPTION)
+
+
 def installation() -> str:
     """What tells this Airflow's jobs from another's in the same namespace."""
     if known := text("installation") or lookups.get_variable_for_certain(INSTALLATION_VARIABLE):
@@ -51,9 +58,9 @@ def installation() -> str:
             "Airflow runs with several teams, so set [ipu] installation, to one value on every component. "
             f"If the Variable {INSTALLATION_VARIABLE} exists, use its value."
         )
-    description = "Marks this Airflow's IPU jobs. Do not change it while any are running."
-    lookups.set_variable(INSTALLATION_VARIABLE, secrets.token_hex(8), description)
-    # Variables have no compare-and-set: first tasks that race all take the value written last.
+    # No scheduler has made it, as in `dag.test()`.
+    lookups.set_variable(INSTALLATION_VARIABLE, secrets.token_hex(8), INSTALLATION_DESCRIPTION)
+    # A task has no compare-and-set. Those that write within this pause all take the value written last.
     time.sleep(3)
     if known := lookups.get_variable_for_certain(INSTALLATION_VARIABLE):
         return known
