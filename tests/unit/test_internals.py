@@ -23,6 +23,7 @@ PUBLIC = {
     "airflow.sdk.observability",
     "airflow.exceptions",
     "airflow.configuration",
+    "airflow.listeners",
     "airflow.stats",
     "airflow.triggers.base",
     "airflow.plugins_manager",
