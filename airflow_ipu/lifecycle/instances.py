@@ -54,6 +54,16 @@ class Instance:
         """Nothing that was seen says otherwise."""
         return all(pod.succeeded or pod.vanished for pod in self.deciding)
 
+    def pods_of_a_later_attempt(self, than: PodRun) -> list[PodRun]:
+        attempts = {pods[-1].uid: sum(not pod.preempted for pod in pods) for pods in self.roles.values() if pods}
+
+        def is_later(pod: PodRun) -> bool:
+            # A late observer may have missed the pod before it. Times tell then, though only to the second.
+            was_made_later = than.started_at is not None and pod.created_at > than.started_at
+            return attempts[pod.uid] > attempts[than.uid] or was_made_later
+
+        return [pod for pod in self.latest if not pod.ended and is_later(pod)]
+
 
 class Instances(list[Instance]):
     def __init__(self, job: JobStatus, history: History) -> None:

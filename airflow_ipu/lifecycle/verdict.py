@@ -179,12 +179,15 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         # A pod that was disrupted earlier may have been replaced outside the policy, which then has a restart left.
         if restart is Restart.NONE and instance.was_disrupted and job.policy.limit and not job.finished_at:
             restart = Restart.POSSIBLE
+        new_pods = [] if job.finished_at or job.completed else instance.pods_of_a_later_attempt(pod)
     elif job.ended and not instances.running and (history.admitted_at or job.has_run):
         message = f"{wait.job} is {job.status_text} ({job.message}), and no pod is left to say why."
         cause, failed_at = Failure(code="job_failed", reason=job.status_text, message=message), history.status_since
-        restart = job.kind.expected_restart(job, 1, None, True)
+        restart, new_pods = job.kind.expected_restart(job, 1, None, True), []
     else:
         return None
+    if half_restarted := _half_restarted(new_pods, job, wait, now):
+        return half_restarted
     allowed = {
         Restart.NONE: -math.inf,
         Restart.POSSIBLE: min(grace, SHORT_GRACE),
@@ -196,7 +199,18 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         return Pending("restarting", reason, failed_at + allowed)
     if cause.is_symptom and instances.running and now < failed_at + SHORT_GRACE:
         return Pending("restarting", "Waiting for the rank at fault to end", failed_at + SHORT_GRACE)
-    return cause.model_copy(update={"may_be_kept": not instances.running and restart is not Restart.UNDER_WAY})
+    may_run_on = instances.running or new_pods or restart is Restart.UNDER_WAY
+    return cause.model_copy(update={"may_be_kept": not may_run_on})
+
+
+def _half_restarted(new_pods: list[PodRun], job: JobStatus, wait: RunWait, now: float) -> Pending | None:
+    """Pods are replaced one by one, and a launcher perhaps only once its workers run. The count may rise last."""
+    grace, to_start = wait.timeouts.restart_grace, wait.timeouts.pod_start or 0
+    limits = (pod.started_at + grace if pod.started_at else pod.created_at + max(grace, to_start) for pod in new_pods)
+    until = max(limits, default=-math.inf)
+    if now >= until:
+        return None
+    return Pending("restarting", f"Waiting for {job.kind.controller} to replace the rest of the job's pods", until)
 
 
 def _under_way(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict:

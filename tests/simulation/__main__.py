@@ -26,7 +26,8 @@ def failures(scenarios):
 def small_cases():
     with simulating() as play:
         faults = list(scenario.every_fault_at_every_step(lambda plain: play(plain).steps))
-    return [*scenario.every_fate_of_two_instances(), *scenario.every_reading_of_every_fate(), *faults]
+    restarts = [*scenario.every_reading_of_every_fate(), *scenario.every_slow_restart()]
+    return [*scenario.every_fate_of_two_instances(), *restarts, *faults]
 
 
 def main():

@@ -124,6 +124,9 @@ class Run:
         if self.fate == "rejected":
             self.failed_at = time.time()
             return self._write({"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected"})
+        if pull_seconds := self.world.scenario.readings.pull_seconds:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(until(self._is_deleted, self.changed), pull_seconds)
         if not self._is_deleted():
             await self._work()
         if self.is_lost:

@@ -155,3 +155,12 @@ def every_reading_of_every_fate():
     )
     for fate, values in itertools.product(BAD_FATES[:-1], itertools.product((False, True), repeat=len(names))):
         yield Scenario(fates=((fate,),), readings=Readings(**dict(zip(names, values, strict=True))), skew=-40)
+
+
+def every_slow_restart():
+    """One instance that fails once, and whose pods take longer to start than the controller's grace."""
+    for fate, launcher, count_first, same_names, delay in itertools.product(
+        ("crash", "evicted", "worker deleted"), (False, True), (False, True), (False, True), (1, 120, 300)
+    ):
+        readings = Readings(counts_restart_first=count_first, reuses_pod_names=same_names, pull_seconds=100)
+        yield Scenario(fates=((fate,),), launcher=launcher, readings=readings, trigger_delays=(delay,))
