@@ -29,7 +29,9 @@ from airflow_ipu.testing import wait_for
 from tests.memory import MemoryAirflow
 from tests.support import IMAGE, held, kubeconfig, names, runs
 
-QUICK = {"restart_grace": 4, "back_off": 0.1}
+QUICK = {"back_off": 0.1}
+# Only for a job that the controller will not restart. Otherwise, a busy machine decides which of the two does.
+BRIEF_GRACE = {"restart_grace": 4}
 
 
 class Killed(BaseException):
@@ -111,7 +113,8 @@ class Task:
         self.before_save = arguments.pop("before_save", lambda ledger: None)
         self.before_wait = arguments.pop("before_wait", lambda watch: None)
         self.after_wait = arguments.pop("after_wait", lambda outcome: None)
-        arguments["timeouts"] = QUICK | arguments.get("timeouts", {})
+        grace = BRIEF_GRACE if arguments.get("restart_policy") == "Never" else {}
+        arguments["timeouts"] = QUICK | grace | arguments.get("timeouts", {})
         options = validated(
             RunOptions, {name: arguments.pop(name) for name in RunOptions.model_fields if name in arguments}
         )

@@ -18,7 +18,7 @@ def test_29_one_instance_that_succeeds_twice_does_not_stand_for_another(task, ip
     ipu_sandbox.configure(namespace, restarts_together=True, reuses_pod_names=False)
     crash_once = f'[ -e "$GATE.crash" ] || {{ {AWAIT.format("$GATE.crash")} exit 1; }}; '
     command = INDEX + f"[ $n = 0 ] || {{ {crash_once} {GATED}; }}; echo $n > $IPU_RESULT_FILE"
-    pair = task(command, instances=2, timeouts={"restart_grace": 2})
+    pair = task(command, instances=2)
     wait_for(lambda: finished(ipu_sandbox, namespace) and pair.runs == 2)
     pair.gate.with_suffix(".crash").touch()
     wait_for(lambda: len(finished(ipu_sandbox, namespace)) == 2)

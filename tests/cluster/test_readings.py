@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_ipu.testing import wait_for
-from tests.cluster.harness import Task
+from tests.cluster.harness import BRIEF_GRACE, Task
 from tests.support import GATED, manifest, names
 
 READINGS = {
@@ -21,6 +21,9 @@ READINGS = {
     "sidecar": {"injects_sidecar": True},
     "listed codes stop": {"listed_codes_restart": False},
 }
+# The readings in which a lone worker's crash is not restarted by the controller. A sidecar keeps its pod Running.
+WORKER_NOT_RESTARTED = {"no restart without a launcher", "sidecar"}
+USUAL_GRACE = {"restart_grace": 60}
 CRASH_ONCE = 'if [ -e "$GATE" ]; then echo ::ipu-result::42; else touch "$GATE"; echo oops; exit 3; fi'
 LAUNCHER = {"ipus": 2, "workers": 2, "poprun": {"interface": "lo"}}
 ONE_RANK = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || exit 0; '
@@ -30,11 +33,13 @@ ONE_RANK = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || exit 0; '
 def under_every_reading(ipu_sandbox, new_namespace, tmp_path):
     """The same task under each reading, side by side."""
 
-    def start(command, **arguments):
-        return {
-            name: Task(ipu_sandbox, new_namespace(**reading), tmp_path, command, **arguments).start()
-            for name, reading in READINGS.items()
-        }
+    def start(command, not_restarted=(), **arguments):
+        tasks = {}
+        for name, reading in READINGS.items():
+            timeouts = BRIEF_GRACE if name in not_restarted else USUAL_GRACE
+            task = Task(ipu_sandbox, new_namespace(**reading), tmp_path, command, timeouts=timeouts, **arguments)
+            tasks[name] = task.start()
+        return tasks
 
     return start
 
@@ -45,21 +50,25 @@ def test_success_runs_once_and_leaves_nothing(under_every_reading):
         assert task.lines.count("hello") == 1, reading
 
 
-@pytest.mark.parametrize(("prefix", "shape"), [("", {}), (ONE_RANK, LAUNCHER)], ids=["worker", "launcher"])
-def test_a_crash_is_restarted_on_the_last_allowed_attempt(under_every_reading, prefix, shape):
-    tasks = under_every_reading(
-        prefix + CRASH_ONCE, restart_policy={"back_off_limit": 1}, timeouts={"restart_grace": 8}, **shape
-    )
+@pytest.mark.parametrize(
+    ("prefix", "shape", "not_restarted"),
+    [("", {}, WORKER_NOT_RESTARTED), (ONE_RANK, LAUNCHER, set())],
+    ids=["worker", "launcher"],
+)
+def test_a_crash_is_restarted_on_the_last_allowed_attempt(under_every_reading, prefix, shape, not_restarted):
+    tasks = under_every_reading(prefix + CRASH_ONCE, not_restarted, restart_policy={"back_off_limit": 1}, **shape)
     for reading, task in tasks.items():
         assert (task.results, task.runs, task.ledger.restarts, task.left_nothing) == ([42], 2, 1, True), (
             reading,
             task.lines,
         )
         assert "Running, attempt 2 of 2" in task.lines, (reading, task.lines)
+        assert task.ledger.submissions == (2 if reading in not_restarted else 1), (reading, task.lines)
 
 
 def test_a_lasting_failure_uses_exactly_its_limit(under_every_reading):
-    for reading, task in under_every_reading("echo oops; exit 3", restart_policy={"back_off_limit": 2}).items():
+    tasks = under_every_reading("echo oops; exit 3", WORKER_NOT_RESTARTED, restart_policy={"back_off_limit": 2})
+    for reading, task in tasks.items():
         failure = task.failure
         assert (failure.exit_code, failure.reason, failure.last_lines) == (3, "Error", ["oops"]), reading
         assert (task.runs, task.ledger.restarts, task.left_nothing) == (3, 2, True), (reading, task.lines)
@@ -67,7 +76,7 @@ def test_a_lasting_failure_uses_exactly_its_limit(under_every_reading):
 
 def test_listed_exit_codes_restart(under_every_reading):
     for reading, task in under_every_reading(
-        CRASH_ONCE, restart_policy={"type": "ExitCode", "exit_codes": [3]}
+        CRASH_ONCE, {*WORKER_NOT_RESTARTED, "listed codes stop"}, restart_policy={"type": "ExitCode", "exit_codes": [3]}
     ).items():
         assert (task.results, task.runs) == ([42], 2), reading
 
@@ -80,7 +89,7 @@ def test_other_exit_codes_do_not(under_every_reading):
 
 
 def test_11_an_evicted_pod_that_exits_0_is_no_success(under_every_reading):
-    tasks = under_every_reading(GATED, restart_policy="Never")
+    tasks = under_every_reading(GATED, READINGS.keys() - {"remakes deleted pods"}, restart_policy="Never")
     for task in tasks.values():
         task.hears("started").fault("evict")
     for task in tasks.values():
