@@ -1,5 +1,9 @@
-"""Runs first in each Python process that a test starts. With fewer collections, Airflow starts a quarter sooner."""
+"""Runs first in each Python process that a test starts. It nearly halves the cost of importing Airflow."""
 
+import atexit
 import gc
 
-gc.set_threshold(50_000, 20, 100)
+# Importing Airflow makes several hundred thousand objects, and almost none of them is garbage.
+gc.set_threshold(1_000_000, 20, 100)
+# Python would otherwise go through all of them again as it exits.
+atexit.register(gc.freeze)
