@@ -72,7 +72,7 @@ def timeline(run, task_id):
 
 
 @pytest.fixture
-def page(airflow):
+def anonymous_page():
     if not CHROMIUM:
         pytest.skip("Chromium is not on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
@@ -80,12 +80,14 @@ def page(airflow):
             viewport={"width": 1400, "height": 800}
         )
         page.set_default_timeout(120_000)
-        page.goto(airflow.url)
-        page.fill("input[name=username]", "admin")
-        page.fill("input[name=password]", airflow.password)
-        page.click("button[type=submit]")
-        page.get_by_label("IPUs").wait_for()
         yield page
+
+
+@pytest.fixture
+def page(airflow, anonymous_page):
+    """With the cookie that a login leaves. The form itself loads Airflow's whole UI twice."""
+    anonymous_page.context.add_cookies([{"name": "_token", "value": airflow.token("admin"), "url": airflow.url}])
+    return anonymous_page
 
 
 def photograph(page, name):

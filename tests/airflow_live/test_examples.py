@@ -93,7 +93,7 @@ def test_the_examples_leave_nothing(examples, airflow, ipu_sandbox):
             if each["key"].startswith(("airflow_ipu_outcome", "airflow_ipu_task"))
         ]
 
-    assert wait_for(lambda: not ours(), "the Variables to go", 30)
+    assert wait_for(lambda: not ours(), "the Variables to go", 30, every=0.5)
 
 
 def test_usage_counts_the_examples_for_those_who_may_read_them(examples, airflow, ipu_sandbox):
@@ -138,7 +138,9 @@ def test_a_manifests_job_starts_the_watching_dag_once_across_a_restart(airflow, 
         return sorted(name for value in values for name in value)
 
     wait_for(
-        lambda: any("watcher" in each["key"] for each in airflow.api("GET", "/variables")["variables"]), "the watcher"
+        lambda: any("watcher" in each["key"] for each in airflow.api("GET", "/variables")["variables"]),
+        "the watcher",
+        every=0.5,
     )
     run = succeeded(airflow.trigger("ipu_from_manifest", {"greeting": '"hi" $(HOME) 😀\\'}))
     assert (run.xcom("finished", "result"), names(ipu_sandbox, "default")) == ('"HI" $(HOME) 😀\\', [])

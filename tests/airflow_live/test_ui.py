@@ -11,6 +11,15 @@ from tests.support import apply, held, manifest, names
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 
+def logged_in(page, airflow):
+    page.goto(airflow.url)
+    page.fill("input[name=username]", "admin")
+    page.fill("input[name=password]", airflow.password)
+    page.click("button[type=submit]")
+    page.get_by_label("IPUs").wait_for()
+    return page
+
+
 @pytest.mark.short
 def test_every_route_is_in_the_schema_and_needs_a_login(airflow):
     paths = get(airflow, "/openapi.json", "admin").json()["paths"]
@@ -56,7 +65,8 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
     ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
 
 
-def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(page, scene, ipu_sandbox):
+def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(anonymous_page, airflow, scene, ipu_sandbox):
+    page = logged_in(anonymous_page, airflow)
     apply(ipu_sandbox, "shown", manifest("sleep 600", "stranger"))
     wait_for(lambda: held(ipu_sandbox, "shown"), "the stranger's partition")
     queued = scene("queued_deferred", "shown")
