@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from tests.administrator import create_namespace, remove_jobs
 from tests.support import CRD, FAST, ROOT
 
 # Before anything imports Airflow, which would otherwise write to the user's own home.
@@ -51,7 +52,7 @@ def ipu_sandbox_options():
 def new_namespace(ipu_sandbox):
     def make(**readings):
         name = f"test-{secrets.token_hex(4)}"
-        ipu_sandbox.kubectl("create", "namespace", name)
+        create_namespace(ipu_sandbox, name)
         ipu_sandbox.configure(name, **FAST | readings)
         return name
 
@@ -63,4 +64,4 @@ def namespace(new_namespace, ipu_sandbox):
     yield (name := new_namespace())
     ipu_sandbox.heal()
     ipu_sandbox.configure(name, finalizer_seconds=0, answer_seconds=0)
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", name)
+    remove_jobs(ipu_sandbox, name)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.administrator import list_objects
+
 ROOT = Path(__file__).parents[1]
 # Runs the scripts that are sent into an image. `make oldest` names the oldest Python that an image may have.
 IMAGE_PYTHON = os.environ.get("IPU_IMAGE_PYTHON", sys.executable)
@@ -25,6 +27,7 @@ QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
 ]
@@ -49,7 +52,8 @@ def names(sandbox, namespace, kind="ipujobs"):
 
 
 def objects(sandbox, namespace, kind="ipujobs"):
-    return json.loads(sandbox.kubectl("get", kind, "-n", namespace, "-o", "json"))["items"]
+    """`kind` may name several, with commas between them."""
+    return [item for each in kind.split(",") for item in list_objects(sandbox, namespace, each)]
 
 
 def runs(sandbox, namespace):
