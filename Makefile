@@ -10,7 +10,7 @@ demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
 
 test: lint
-	$(BIN)/pytest -n 5 --dist loadgroup -m "not interruption"
+	$(BIN)/pytest -n 6 --dist loadgroup -m "not interruption"
 
 # Apart from the other tests, since they start Airflow's components again and again.
 interruptions: $(VENV)/.dev

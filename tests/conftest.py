@@ -21,7 +21,7 @@ GROUPS = {
     "interruptions": ["test_interruptions"],
     "airflow_faults": ["test_airflow_faults"],
     "examples": ["test_examples", "test_ui"],
-    "operators": ["test_operators", "test_own_code", "test_accelerators", "test_starting_and_stopping"],
+    "operators": ["test_operators", "test_own_code", "test_accelerators"],
     "commands": ["test_cli", "test_tutorial", "test_dag_test", "test_sandbox"],
     "jobs": [
         "test_instances",
@@ -36,11 +36,19 @@ GROUPS = {
 }
 
 
+def group_of(file):
+    # These only compute, so they use the time for which the others wait.
+    if file.parent.name in ("unit", "simulation"):
+        return "no_cluster"
+    return next((group for group, files in GROUPS.items() if file.stem in files), "rest")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The simulation goes last, since it alone can use every core.
+    items.sort(key=lambda item: item.path.parent.name == "simulation")
     for item in items:
-        group = next((group for group, files in GROUPS.items() if item.path.stem in files), "rest")
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
 
 
 @pytest.fixture(scope="session")

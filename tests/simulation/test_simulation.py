@@ -7,15 +7,14 @@ import pytest
 
 from tests.support import ROOT
 
+# Any of these may wait for most of the other tests.
+pytestmark = pytest.mark.timeout(1800)
+
 
 def simulate(*arguments):
-    command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
+    # It gives way to the other tests, which have timeouts to keep, and takes the cores as those finish.
+    command = ["nice", "-n", "19", sys.executable, "-m", "tests.simulation", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-
-
-def test_every_small_case_and_some_seeds_keep_the_promises():
-    done = simulate("--small", "--seeds", 250)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -55,3 +54,8 @@ def test_an_old_fault_is_found_when_it_is_put_back(row, wrong):
 def test_a_seed_tells_the_same_story_each_time():
     first, second = (simulate("--put-back", 37, "--seeds", 2000).stdout for _ in range(2))
     assert (first, "WRONG" in first) == (second, True)
+
+
+def test_every_small_case_and_some_seeds_keep_the_promises():
+    done = simulate("--small", "--seeds", 250)
+    assert done.returncode == 0, done.stdout + done.stderr
