@@ -7,6 +7,7 @@ import pytest
 
 from airflow_ipu.sandbox.local_airflow import ON_SCHEDULE
 from airflow_ipu.testing import wait_for
+from tests.administrator import create_namespace
 from tests.support import CHROMIUM, FAST, QUIET, ROOT, held, names, runs
 
 HERE = Path(__file__).parent
@@ -24,7 +25,7 @@ def ipu_dags_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ipu_airflow_env(ipu_sandbox):
     ipu_sandbox.configure(**FAST)
-    ipu_sandbox.kubectl("create", "namespace", "shown")
+    create_namespace(ipu_sandbox, "shown")
     return ON_SCHEDULE | {
         "AIRFLOW_CONN_BROKEN": ipu_sandbox.connection(kube_config_path="/nowhere"),
         "AIRFLOW_CONN_SMALL": ipu_sandbox.connection(largest_partition=4),

@@ -14,6 +14,7 @@ import pytest
 
 from airflow_ipu.integration import compat
 from airflow_ipu.testing import wait_for
+from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import HERE
 from tests.airflow_live.processes import component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
@@ -61,7 +62,7 @@ def test_a_deferred_task_and_a_service_of_the_first_release_finish_after_an_upgr
     for each in (starting, serving):
         with urlopen(each.run.xcom("job", "url")) as reply:
             assert reply.status == 200
-        each.sandbox.kubectl("delete", "ipujobs", "--all", "-n", each.namespace)
+        remove_jobs(each.sandbox, each.namespace)
 
 
 @pytest.mark.skipif(version("apache-airflow") == "3.4.0b2", reason="Its scheduler crashes when a heartbeat times out")
@@ -132,7 +133,7 @@ def test_35_each_iteration_of_a_loop_has_its_own_job_and_checkpoints(scene, ipu_
     assert [pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] for pod in pods] == ["0\n"] * 2
     listed = json.loads(looped.run.airflow.run("airflow_ipu", "jobs", "--json", "--namespace", looped.namespace))
     assert [(row["task_id"], row["kept"]) for row in listed] == [("again.job", True)] * 2
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", looped.namespace)
+    remove_jobs(ipu_sandbox, looped.namespace)
 
 
 def test_43_a_short_job_outlasts_a_scheduler_that_is_slow_to_hear_of_its_deferral(scene, airflow):

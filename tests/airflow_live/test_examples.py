@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from airflow_ipu.testing import wait_for
+from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import get, opened, photograph, timeline
 from tests.support import apply, held, manifest, names
 
@@ -160,4 +161,4 @@ def test_a_manifests_job_starts_the_watching_dag_once_across_a_restart(airflow, 
         expected.append(name)
         wait_for(lambda: name in announced(), f"the event for {name}", 180, every=1)  # noqa: B023
     assert announced() == expected
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+    remove_jobs(ipu_sandbox, "default")

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_ipu.sandbox.warden import family, signal_family
 from airflow_ipu.testing import wait_for
+from tests.administrator import remove_jobs
 from tests.airflow_live.processes import component, signal_worker, stall
 from tests.support import apply, manifest, objects
 
@@ -32,7 +33,7 @@ def test_1_and_2_a_retry_takes_over_from_a_killed_or_drained_worker(scene, airfl
         assert (each.ends(), each.run.task("job")["try_number"], each.runs) == ("success", 2, 1), each
         # A service that is ready outlives its task.
         assert len(each.jobs) == each.run.dag_id.startswith("service")
-        each.sandbox.kubectl("delete", "ipujobs", "--all", "-n", each.namespace)
+        remove_jobs(each.sandbox, each.namespace)
 
 
 @pytest.mark.short
@@ -61,7 +62,7 @@ def test_3_and_4_a_run_that_times_out_frees_its_ipus_and_a_clear_replaces_the_jo
         assert (len(each.jobs), each.jobs != old[each]) == (1, True), each
     for each in old:
         assert (each.release().ends(), each.runs) == ("success", 2), each
-        each.sandbox.kubectl("delete", "ipujobs", "--all", "-n", each.namespace)
+        remove_jobs(each.sandbox, each.namespace)
     for each in timed_out:
         assert (each.ends(), each.is_emptied(30), each.runs) == ("skipped", True, 1)
 
@@ -153,7 +154,7 @@ def test_6_the_reaper_deletes_only_orphans(scene, airflow, ipu_sandbox):
     wait_for(lambda: set(live.jobs) == before - doomed, "the orphans to go", 30)
     airflow.start("triggerer")
     assert live.release().ends() == "success"
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+    remove_jobs(ipu_sandbox, "default")
 
 
 def test_1_an_outcome_outlives_its_deleted_job_and_its_try(scene, airflow):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from airflow_ipu.testing import wait_for
+from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import SECRET, get, opened, photograph, timeline
 from tests.support import apply, held, manifest, names
 
@@ -62,7 +63,7 @@ def test_a_user_sees_only_the_jobs_of_dags_that_they_may_read(airflow, scene, ip
         assert opened(airflow, links["IPU job"]).endswith("/tasks/job/plugin/ipu")
     assert (mine.release().ends(), theirs.release().ends()) == ("success", "success")
     assert story(mine, "guest").json()["result"] == "42"
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
+    remove_jobs(ipu_sandbox, "shown")
 
 
 def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(anonymous_page, airflow, scene, ipu_sandbox):
@@ -78,7 +79,7 @@ def test_the_page_shows_a_place_in_the_queue_until_the_task_is_cancelled(anonymo
     queued.run.mark("job", "failed")
     row.wait_for(state="detached")
     assert (queued.jobs, names(ipu_sandbox, "shown", "configmaps")) == (["stranger"], [])
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all", "-n", "shown")
+    remove_jobs(ipu_sandbox, "shown")
 
 
 def test_from_the_trigger_form_to_the_timeline(page, airflow, ipu_sandbox):
@@ -128,7 +129,7 @@ def test_from_the_trigger_form_to_the_timeline(page, airflow, ipu_sandbox):
         return airflow.api("GET", "/assets/events", source_dag_id="ipu_from_form")["asset_events"]
 
     assert wait_for(events)[0]["extra"]["restarts"] == 1
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+    remove_jobs(ipu_sandbox, "default")
 
 
 def test_the_page_does_not_mislead(page, airflow, ipu_sandbox):
@@ -156,4 +157,4 @@ def test_the_page_does_not_mislead(page, airflow, ipu_sandbox):
     page.context.clear_cookies()
     page.get_by_text("Your session has ended").wait_for()
     assert rows.count() == 0
-    ipu_sandbox.kubectl("delete", "ipujobs", "--all")
+    remove_jobs(ipu_sandbox, "default")

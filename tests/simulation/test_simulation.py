@@ -56,6 +56,7 @@ def test_a_seed_tells_the_same_story_each_time():
     assert (first, "WRONG" in first) == (second, True)
 
 
+# Last, so that a run ends with the test that keeps every core busy.
 def test_every_small_case_and_some_seeds_keep_the_promises():
     done = simulate("--small", "--seeds", 250)
     assert done.returncode == 0, done.stdout + done.stderr
