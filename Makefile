@@ -4,13 +4,17 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test interruptions lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
+.PHONY: demo test slow-tests interruptions lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
 
 test: lint
-	$(BIN)/pytest -n 6 --dist loadgroup -m "not interruption"
+	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow and not interruption"
+
+# Apart from the other tests, to keep those near ten minutes on two cores.
+slow-tests: $(VENV)/.dev
+	$(BIN)/pytest -n 3 --dist loadgroup -m slow
 
 # Apart from the other tests, since they start Airflow's components again and again.
 interruptions: $(VENV)/.dev

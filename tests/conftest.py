@@ -22,17 +22,8 @@ GROUPS = {
     "airflow_faults": ["test_airflow_faults"],
     "examples": ["test_examples", "test_ui"],
     "operators": ["test_operators", "test_own_code", "test_accelerators"],
-    "commands": ["test_cli", "test_tutorial", "test_dag_test", "test_sandbox"],
-    "jobs": [
-        "test_instances",
-        "test_job_faults",
-        "test_output",
-        "test_queue",
-        "test_readings",
-        "test_serving",
-        "test_takeover",
-        "test_watchdog",
-    ],
+    "commands": ["test_cli", "test_tutorial", "test_dag_test", "test_sandbox", "test_serving", "test_watchdog"],
+    "jobs": ["test_instances", "test_job_faults", "test_output", "test_queue", "test_readings", "test_takeover"],
 }
 
 
@@ -45,8 +36,6 @@ def group_of(file):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # The simulation goes last, since it alone can use every core.
-    items.sort(key=lambda item: item.path.parent.name == "simulation")
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
 

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from airflow_ipu.sandbox.local_airflow import LocalAirflow
 
 LOSE_THE_RACE = """
@@ -15,6 +17,7 @@ assert settings.known_installation() == made
 """
 
 
+@pytest.mark.slow
 def test_the_scheduler_makes_the_id_before_any_task_and_a_late_rival_cannot_replace_it(tmp_path):
     airflow = LocalAirflow(tmp_path, tmp_path / "no-dags", {"AIRFLOW__CORE__PARALLELISM": "1"})
     airflow.run("airflow", "db", "migrate")

@@ -7,13 +7,9 @@ import pytest
 
 from tests.support import ROOT
 
-# Any of these may wait for most of the other tests.
-pytestmark = pytest.mark.timeout(1800)
-
 
 def simulate(*arguments):
-    # It gives way to the other tests, which have timeouts to keep, and takes the cores as those finish.
-    command = ["nice", "-n", "19", sys.executable, "-m", "tests.simulation", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
@@ -36,6 +32,7 @@ def test_a_seed_that_once_found_a_fault(seed):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "wrong"),
     [
@@ -51,12 +48,18 @@ def test_an_old_fault_is_found_when_it_is_put_back(row, wrong):
     assert (done.returncode, wrong in done.stdout) == (1, True), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_seed_tells_the_same_story_each_time():
     first, second = (simulate("--put-back", 37, "--seeds", 2000).stdout for _ in range(2))
     assert (first, "WRONG" in first) == (second, True)
 
 
-# Last, so that a run ends with the test that keeps every core busy.
-def test_every_small_case_and_some_seeds_keep_the_promises():
-    done = simulate("--small", "--seeds", 250)
+def test_some_seeds_keep_the_promises():
+    done = simulate("--seeds", 250)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_every_small_case_keeps_the_promises():
+    done = simulate("--small")
     assert done.returncode == 0, done.stdout + done.stderr
