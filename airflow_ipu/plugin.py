@@ -1,4 +1,4 @@
-"""Adds the IPUs page and the task tab to Airflow's UI, and registers the provider's listener."""
+"""Adds the IPUs page and the task tab to Airflow's UI, and its sweeps to the API server."""
 
 from __future__ import annotations
 
@@ -7,26 +7,10 @@ from urllib.parse import quote, urlsplit
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_ipu.integration import compat, listener
+from airflow_ipu.integration import compat
 
 PREFIX = "/ipu"
 ROOT = urlsplit(compat.conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + PREFIX
-
-
-class _LazyApp:
-    """Every Airflow process loads plugins, each task's included, and only the API server should pay for FastAPI."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        from airflow_ipu.ui.app import app
-
-        return getattr(app, name)
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        from airflow_ipu.ui.app import app
-
-        await app(scope, receive, send)
 
 
 def _icon() -> str:
@@ -40,8 +24,6 @@ def _icon() -> str:
 
 class IPUPlugin(AirflowPlugin):
     name = "ipu"
-    listeners = [listener]
-    fastapi_apps = [{"app": _LazyApp(), "url_prefix": PREFIX, "name": "IPUs"}]
     external_views = [
         {
             "name": "IPUs",
@@ -60,3 +42,10 @@ class IPUPlugin(AirflowPlugin):
             "icon_dark_mode": _icon(),
         },
     ]
+
+    @property
+    def fastapi_apps(self) -> list[Any]:  # type: ignore[override]
+        """Every Airflow process loads plugins, each task's included, and only the API server should pay for FastAPI."""
+        from airflow_ipu.ui.app import app
+
+        return [{"app": app, "url_prefix": PREFIX, "name": "IPUs"}]

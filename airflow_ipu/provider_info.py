@@ -17,13 +17,17 @@ OPTIONS = {
         "the Variable airflow_ipu_installation. Set it in a copy of another Airflow's database.",
         "production",
     ),
+    "reap_every": _option(
+        "float", "20", "The seconds between two of the API server's sweeps for orphaned jobs. 0 turns them off."
+    )
+    | {"version_added": "2.0.0"},
     "max_ipus": _option("integer", "64", "The largest partition that a job may ask for."),
     "api_patience": _option("float", "600", "For how many seconds a worker retries a request to the Kubernetes API."),
     "ui_connections": _option(
         "string",
         "",
-        "The kubernetes connections that the IPUs page may read, separated by commas, each as connection or "
-        "connection:namespace. The page reads no others.",
+        "What the API server shows and sweeps besides the namespaces that tasks have used, separated by commas, "
+        "each as connection or connection:namespace. It runs a credential plugin only for these connections.",
         "kubernetes_default, pod64:training",
     ),
     "copy_trigger_logs": _option(

@@ -75,6 +75,7 @@ def debug_job(
         naming.OWNER_ANNOTATION: owner.model_dump_json(),
         naming.RESTARTS_ANNOTATION: "0",
     }
+    body["metadata"]["annotations"].pop(naming.TEARDOWN_ANNOTATION, None)
     if snapshot:
         snapshot = snapshot.model_copy(update={"token": secrets.token_hex(3)})
         delivery.set_source(pod, snapshot, job.name)

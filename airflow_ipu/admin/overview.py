@@ -9,7 +9,7 @@ from typing import Any
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
 from airflow_ipu.lifecycle.history import history_from
 from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
+from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan, is_orphan_without_its_task
 from airflow_ipu.lifecycle.queue import Place
 from airflow_ipu.lifecycle.rules import diagnose
 from airflow_ipu.spec.naming import RESTARTS_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, Owner
@@ -35,6 +35,8 @@ class Row:
     run_id: str | None = None
     task_id: str | None = None
     map_index: int = -1
+    # False once its DAG run, or its whole DAG, has been deleted.
+    has_task: bool = False
     accelerator: str = "ipu"
     priority: int | None = None
     place: int | None = None
@@ -89,7 +91,9 @@ def _tied_to_its_task(
 ) -> Row:
     if owner:
         row.dag_id, row.run_id, row.task_id, row.map_index = owner.dag_id, owner.run_id, owner.task_id, owner.map_index
-        orphan, why = is_orphan(job, look_up(owner), now)
+        task = look_up(owner)
+        row.has_task = task is not None
+        orphan, why = is_orphan(job, task, now) if task else is_orphan_without_its_task(job, now)
         row.orphan = why if orphan and not job.deleting_since else None
     return row
 

@@ -48,6 +48,7 @@ class Need:
 
 
 WATCH = ("list", "watch")
+LEASE_VERBS = ("create", "get", "patch", "delete")
 TICKET_VERBS = ("get", *WATCH, "patch", "delete")
 NEEDS = (
     Need(
@@ -55,7 +56,7 @@ NEEDS = (
         "ipujobs",
         ("create", "get", *WATCH, "patch", "delete"),
         triggerer_verbs=("get", *WATCH, "delete"),
-        api_server_verbs=WATCH,
+        api_server_verbs=("get", *WATCH, "delete"),
     ),
     Need("", "pods", WATCH, triggerer_verbs=WATCH, api_server_verbs=WATCH),
     Need("", "pods/log", ("get",), triggerer_verbs=("get",)),
@@ -63,9 +64,25 @@ NEEDS = (
         "", "events", ("list",), "telling why a pod does not start, or how it ended unseen", triggerer_verbs=("list",)
     ),
     Need("graphcore.ai", "ipujobs/scale", ("patch",), "scaling"),
-    Need("", "services", ("create", "get", "patch", "delete"), "serving", triggerer_verbs=("get", "delete")),
+    Need("coordination.k8s.io", "leases", LEASE_VERBS, "sweeps", api_server_verbs=LEASE_VERBS),
+    Need(
+        "",
+        "services",
+        ("create", "get", "patch", "delete"),
+        "serving",
+        triggerer_verbs=("get", "delete"),
+        api_server_verbs=("get", "patch", "delete"),
+    ),
+    Need("graphcore.ai", "ipujobs", (), "serving", api_server_verbs=("patch",)),
     Need("", "configmaps", ("create",), "code="),
-    Need("", "configmaps", TICKET_VERBS, "ipu_priority", triggerer_verbs=TICKET_VERBS, api_server_verbs=WATCH),
+    Need(
+        "",
+        "configmaps",
+        TICKET_VERBS,
+        "ipu_priority",
+        triggerer_verbs=TICKET_VERBS,
+        api_server_verbs=(*WATCH, "delete"),
+    ),
     Need("graphcore.ai", "ipujobs", (), "ipu_priority", triggerer_verbs=("create",)),
 )
 ACCELERATOR_NEED = Need(
@@ -74,6 +91,7 @@ ACCELERATOR_NEED = Need(
     ("create", "get", "patch", "delete"),
     "falling back to other accelerators",
     triggerer_verbs=("get", "delete"),
+    api_server_verbs=("get", "patch", "delete"),
 )
 JOB_NEED = Need(
     "batch",
@@ -81,7 +99,7 @@ JOB_NEED = Need(
     ("create", "get", *WATCH, "patch", "delete"),
     "accelerator=",
     triggerer_verbs=("get", *WATCH, "delete"),
-    api_server_verbs=WATCH,
+    api_server_verbs=("get", *WATCH, "delete"),
 )
 ACCELERATOR_NEEDS = (ACCELERATOR_NEED, JOB_NEED)
 GIT_SECRET_NEED = Need("", "secrets", ("get",), "Code(secret=...)")

@@ -1,145 +1,205 @@
-"""Deletes what this installation's tasks left behind, having ended while nothing was watching."""
+"""Finds and deletes what this installation's tasks left behind, having ended while nothing was watching.
+
+`airflow-ipu reap` and `IPUReapOperator` do so at once. sweeper.py does so unasked, and so needs more evidence.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobPhase, JobStatus
-from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_orphan, owner_in
+from airflow_ipu.lifecycle.ownership import (
+    ENDED,
+    RESTART_GRACE,
+    TaskFacts,
+    is_orphan,
+    is_orphan_without_its_task,
+    owner_in,
+)
 from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.tickets import SELECTOR, read_ticket
+from airflow_ipu.lifecycle.tickets import SELECTOR, Ticket, read_ticket
 from airflow_ipu.lifecycle.usage import JobUsage
-from airflow_ipu.runtime import accounting, removal, tickets
-from airflow_ipu.runtime.cluster import Cluster, collection
-from airflow_ipu.runtime.store import OUTCOME_PREFIX, STATE_PREFIX
-from airflow_ipu.spec.naming import INSTALLATION_LABEL, RETAINED_ANNOTATION, Owner, TaskRef, installation_label
+from airflow_ipu.runtime import accounting, removal, services, tickets
+from airflow_ipu.runtime.cluster import Cluster, collection, explain
+from airflow_ipu.spec.masking import masked
+from airflow_ipu.spec.naming import (
+    INSTALLATION_LABEL,
+    RETAINED_ANNOTATION,
+    Owner,
+    TaskKey,
+    TaskRef,
+    installation_label,
+)
 
-LookUp = Callable[[TaskRef], TaskFacts | None]
-
-
-class Variables(NamedTuple):
-    """Airflow's."""
-
-    keys: Callable[[str], list[str]]
-    get: Callable[[str], str | None]
-    delete: Callable[[str], None]
-    set: Callable[[str, str, str], None]
+# A task instance that Airflow does not have is left out. It raises if Airflow cannot be asked.
+LookUp = Callable[[Collection[TaskRef]], Mapping[TaskKey, TaskFacts]]
+NO_TASK_SECONDS = 300
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Of a job, or of a ticket in the queue."""
+
     job: JobRef
-    orphan: bool
-    why: str
+    status: JobStatus
+    owner: Owner | None
+    ticket: Ticket | None = None
+    orphan: bool = False
+    why: str = ""
+    # Where the evidence is only that something is missing: for how long it must stay so.
+    must_last: float = 0
+    has_task: bool = True
+    # It would be an orphan, but its Service points at it.
+    is_half_published: bool = False
+    # Why the cluster would not delete it.
+    refusal: str = ""
     # What it had held, if it was deleted.
     usage: list[JobUsage] = field(default_factory=list)
 
-    def line(self, dry_run: bool) -> str:
+    def kept(self, why: str) -> Finding:
+        return replace(self, orphan=False, why=why)
+
+    def line(self, dry_run: bool = False) -> str:
+        if self.refusal:
+            return f"Could not delete {self.job}, though {self.why}. {self.refusal}"
         verb = "Kept" if not self.orphan else "Would delete" if dry_run else "Deleted"
         return f"{verb} {self.job}: {self.why}"
 
-
-async def reap(cluster: Cluster, place: JobRef, installation: str, look_up: LookUp, dry_run: bool) -> list[Finding]:
-    """`place` gives the connection and the namespace."""
-    # First, or a ticket might start a job after the jobs had been looked at.
-    findings = await _reap_tickets(cluster, place, installation, look_up, dry_run)
-    for kind in KINDS:
-        like = place.model_copy(update={"kind": kind})
-        for status in await cluster.labelled(like, f"{INSTALLATION_LABEL}={installation_label(installation)}"):
-            job = like.beside(status.name, status.uid)
-            orphan, why = await _judge(cluster, job, status, owner_in(status, installation), look_up)
-            findings.append(finding := Finding(job, orphan, why))
-            if orphan and not dry_run:
-                await removal.delete(cluster, job, account=accounting.collecting(finding.usage))
-    return findings
+    @property
+    def is_deleted(self) -> bool:
+        return self.orphan and not self.refusal
 
 
-async def _reap_tickets(
-    cluster: Cluster, place: JobRef, installation: str, look_up: LookUp, dry_run: bool
-) -> list[Finding]:
-    try:
-        listed = [
-            raw async for raw in cluster.client.items(collection(place.namespace, "ConfigMap"), labelSelector=SELECTOR)
-        ]
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return []  # A Role that cannot list tickets cannot have made any.
-    findings = []
-    for ticket in filter(None, map(read_ticket, listed)):
-        owner, orphan = owner_in(ticket.as_job, installation), False
-        # If Airflow cannot be asked, it stays.
-        with contextlib.suppress(Exception):
-            orphan, why = is_orphan(ticket.as_job, look_up(owner), time.time()) if owner else (False, "")
-        if orphan:
-            findings.append(Finding(place.model_copy(update={"kind": "ConfigMap", "name": ticket.name}), True, why))
-        if orphan and not dry_run:
-            await tickets.delete_if_unchanged(cluster, place.namespace, ticket)
-    return findings
+@dataclass
+class Reaper:
+    cluster: Cluster
+    # Gives the connection and the namespace.
+    place: JobRef
+    installation: str
+    look_up: LookUp
 
+    async def reap(self, dry_run: bool) -> list[Finding]:
+        """With one look, which is too little for what must last."""
+        findings = []
+        for finding in await self.inspect():
+            if finding.orphan and finding.must_last:
+                finding = finding.kept(f"cannot tell: {finding.why}. The API server deletes such a job in time")
+            if (finding.orphan or finding.is_half_published) and not dry_run:
+                finding = await self.act_on(finding)
+            if finding.orphan or finding.ticket is None:
+                findings.append(finding)
+        return findings
 
-async def _judge(
-    cluster: Cluster, job: JobRef, status: JobStatus, owner: Owner | None, look_up: LookUp
-) -> tuple[bool, str]:
-    if status.deleting_since:
-        return False, f"it is being deleted, and waits for {', '.join(status.finalizers) or 'its node'}"
-    if owner is None:
-        return False, "cannot tell: it carries a task's labels, but no task gave it this name"
-    try:
-        task = look_up(owner)
-        orphan, why = is_orphan(await _by_its_pods(cluster, job, status), task, time.time())
-    except Exception as error:
-        return False, f"cannot tell: {type(error).__name__}: {error}"
-    if not orphan:
-        return False, why
-    # A task retains its job just before it ends, so the job is read again after the task's state.
-    fresh = await cluster.find(job)
-    return is_orphan(await _by_its_pods(cluster, job, fresh), task, time.time()) if fresh else (False, "it has gone")
-
-
-async def _by_its_pods(cluster: Cluster, job: JobRef, status: JobStatus) -> JobStatus:
-    """A sidecar keeps a controller from ever saying that a detached job has ended."""
-    if status.ended or status.metadata.get(RETAINED_ANNOTATION) != "detached":
-        return status
-    instances = Instances(status, await cluster.history_of(job, status))
-    if not instances or instances.running or not all(instance.deciding for instance in instances):
-        return status
-    phase = JobPhase.COMPLETED if all(instance.succeeded for instance in instances) else JobPhase.FAILED
-    return replace(status, phase=phase, status_written_at=max(pod.ended_at or 0 for pod in instances.deciding))
-
-
-def account_for(findings: list[Finding], variables: Variables) -> None:
-    for usage in (usage for finding in findings for usage in finding.usage):
-        variables.set(accounting.key_of(usage), usage.brief_json(), accounting.USAGE_DESCRIPTION)
-
-
-def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:
-    """Removes the Variables of tasks that have ended, or no longer exist. Returns a line for each."""
-    lines = []
-    for key in [*variables.keys(OUTCOME_PREFIX), *variables.keys(STATE_PREFIX)]:
-        text = variables.get(key)
+    async def inspect(self) -> list[Finding]:
+        """Changes nothing. Tickets come first, or one might start a job after the jobs had been dealt with."""
+        found = [*await self._tickets(), *await self._jobs()]
         try:
-            record = json.loads(text or "")
-            task = TaskRef.model_validate(record.get("task") or record.get("owner"))
-        except (ValueError, AttributeError):
-            continue  # The first release did not name the task in an outcome.
-        facts = look_up(task)
-        # A clear may have begun a new try meanwhile.
-        if (facts is None or facts.state in ENDED) and variables.get(key) == text:
-            if not dry_run:
-                variables.delete(key)
-            lines.append(f"{'Would remove' if dry_run else 'Removed'} the Variable {key}: its task has ended")
-    oldest = accounting.first_key_at(time.time() - accounting.KEPT_DAYS * 86400)
-    for key in (key for key in variables.keys(accounting.USAGE_PREFIX) if key < oldest):
-        if not dry_run:
-            variables.delete(key)
-        lines.append(f"{'Would remove' if dry_run else 'Removed'} the Variable {key}: it is over a year old")
-    return lines
+            tasks = self.look_up([finding.owner for finding in found if finding.owner])
+        except Exception as error:
+            return [finding.kept(f"cannot tell: Airflow cannot be asked ({type(error).__name__})") for finding in found]
+        return [await self._judge(finding, tasks) for finding in found]
+
+    async def act_on(self, finding: Finding) -> Finding:
+        """Deletes an orphan, if it still is one. A refusal stops no other."""
+        try:
+            fresh = await self._judge_again(finding)
+            if fresh.is_half_published:
+                await services.finish_publishing(self.cluster, fresh.job, fresh.status)
+            elif fresh.orphan and fresh.must_last > finding.must_last:
+                return fresh.kept(f"cannot tell yet: {fresh.why}")
+            elif fresh.orphan and fresh.ticket:
+                await tickets.delete_if_unchanged(self.cluster, self.place.namespace, fresh.ticket)
+            elif fresh.orphan:
+                await removal.delete(self.cluster, fresh.job, account=accounting.collecting(fresh.usage))
+            return fresh
+        except ApiError as error:
+            return replace(finding, refusal=masked(explain(error), finding.status.secrets))
+
+    async def _judge_again(self, finding: Finding) -> Finding:
+        """A task retains its job just before it ends, so the job is read after the task's state."""
+        assert finding.owner
+        tasks = self.look_up([finding.owner])
+        status = finding.status if finding.ticket else await self.cluster.find(finding.job)
+        if status is None:
+            return finding.kept("it has gone")
+        return await self._judge(Finding(finding.job, status, finding.owner, finding.ticket), tasks)
+
+    async def _tickets(self) -> list[Finding]:
+        path = collection(self.place.namespace, "ConfigMap")
+        try:
+            listed = [read_ticket(raw) async for raw in self.cluster.client.items(path, labelSelector=SELECTOR)]
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return []  # A Role that cannot list tickets cannot have made any.
+        like = self.place.model_copy(update={"kind": "ConfigMap"})
+        return [
+            Finding(like.beside(ticket.name, ticket.uid), ticket.as_job, owner, ticket)
+            for ticket in listed
+            if ticket and (owner := owner_in(ticket.as_job, self.installation))
+        ]
+
+    async def _jobs(self) -> list[Finding]:
+        selector = f"{INSTALLATION_LABEL}={installation_label(self.installation)}"
+        found = []
+        for kind in KINDS:
+            like = self.place.model_copy(update={"kind": kind})
+            for status in await self.cluster.labelled(like, selector):
+                found.append(Finding(like.beside(status.name, status.uid), status, owner_in(status, self.installation)))
+        return found
+
+    async def _judge(self, finding: Finding, tasks: Mapping[TaskKey, TaskFacts]) -> Finding:
+        if finding.status.deleting_since:
+            holder = ", ".join(finding.status.finalizers) or "its node"
+            return finding.kept(f"it is being deleted, and waits for {holder}")
+        if finding.owner is None:
+            return finding.kept("cannot tell: it carries a task's labels, but no task gave it this name")
+        try:
+            judged = await self._by_its_task(finding, tasks.get(finding.owner.key))
+            return judged if finding.ticket else await self._by_its_service(judged)
+        except KubeError as error:
+            return finding.kept(f"cannot tell: {explain(error)}")
+
+    async def _by_its_task(self, finding: Finding, task: TaskFacts | None) -> Finding:
+        status, lacks_pods = finding.status, False
+        is_detached = status.metadata.get(RETAINED_ANNOTATION) == "detached"
+        if is_detached and not status.ended and (task is None or task.run_state in ENDED):
+            instances = Instances(status, await self.cluster.history_of(finding.job, status))
+            status = _as_its_pods_show(instances)
+            lacks_pods = status.admitted and not status.ended and not instances.live
+        now = time.time()
+        orphan, why = is_orphan(status, task, now)
+        if task is None and not orphan:
+            orphan, why = is_orphan_without_its_task(status, now)
+            why = f"Airflow has no such task; {why}" if orphan else why
+            return replace(finding, orphan=orphan, why=why, must_last=NO_TASK_SECONDS, has_task=False)
+        if lacks_pods and not orphan and is_orphan(replace(status, phase=JobPhase.FAILED), task, now)[0]:
+            why = "it was submitted with wait=False, its DAG run has ended, and it has no pod left to run"
+            return replace(finding, orphan=True, why=why, must_last=RESTART_GRACE)
+        return replace(finding, orphan=orphan, why=why)
+
+    async def _by_its_service(self, finding: Finding) -> Finding:
+        """A worker that replaces a service may die between any two steps. The Service shows how far it got."""
+        is_published = services.is_published(finding.status)
+        if is_published == finding.orphan:
+            return finding
+        in_service = await services.version_in_service(self.cluster, finding.job, finding.status)
+        if is_published and in_service not in (None, finding.job.name):
+            why = f"its Service has moved on to {in_service}"
+            return replace(finding, orphan=True, why=why, must_last=0, has_task=True)
+        if not is_published and in_service == finding.job.name:
+            return replace(finding.kept("it is serving"), is_half_published=True)
+        return finding
+
+
+def _as_its_pods_show(instances: Instances) -> JobStatus:
+    """A sidecar keeps a controller from ever saying that a detached job has ended."""
+    if not instances or instances.running or not all(instance.deciding for instance in instances):
+        return instances.job
+    phase = JobPhase.COMPLETED if all(instance.succeeded for instance in instances) else JobPhase.FAILED
+    return replace(instances.job, phase=phase, status_written_at=max(pod.ended_at or 0 for pod in instances.deciding))

@@ -13,7 +13,7 @@ from typing import TypeVar
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_ipu.cli import CommandFailed
-from airflow_ipu.integration.connections import cluster_config
+from airflow_ipu.integration.connections import cluster_config, own_clusters
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime.cluster import Cluster, explain
@@ -66,7 +66,7 @@ def surveyed(conn_id: str, namespace: str | None) -> Surveyor:
         finally:
             await surveyor.close()
 
-    surveyor = Surveyor(conn_id, namespace)
+    surveyor = Surveyor(conn_id, namespace, own_clusters)
     with database_errors():
         asyncio.run(run())
     return surveyor

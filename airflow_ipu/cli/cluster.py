@@ -13,16 +13,17 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from airflow_ipu.admin import reaper
 from airflow_ipu.admin.doctor import Check, examine
 from airflow_ipu.admin.overview import Row
 from airflow_ipu.admin.probe import Probe
+from airflow_ipu.admin.reaper import Finding, Reaper
+from airflow_ipu.admin.records import reap_records
+from airflow_ipu.admin.sweeper import reap_on_request, sweep_state
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.access import current_survey, database_errors, on_cluster
 from airflow_ipu.cli.offline import accounts_in
 from airflow_ipu.cli.tables import table
 from airflow_ipu.integration import database, settings, telemetry
-from airflow_ipu.integration.store import VARIABLES
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.output import as_text
 from airflow_ipu.lifecycle.records import JobRef
@@ -42,6 +43,7 @@ def doctor(arguments: Namespace) -> None:
     async def work(cluster: Cluster, place: JobRef) -> tuple[list[Check], dict[str, Any]]:
         accounts = accounts_in(arguments, place.namespace)
         checks = await examine(cluster, place.namespace, accounts, arguments.git_secret or ())
+        checks += _sweeps(place)
         if not arguments.probe or any(check.level == "fail" for check in checks):
             return checks, {}
         image = arguments.image or await _probe_image(cluster)
@@ -67,6 +69,20 @@ def doctor(arguments: Namespace) -> None:
         arguments.say(f"\nHow this cluster's operator behaves, to paste into a bug report:\n\n```yaml\n{lines}```")
     if failed := [check.subject for check in checks if check.level == "fail"]:
         raise CommandFailed(f"These checks failed: {', '.join(failed)}.")
+
+
+def _sweeps(place: JobRef) -> list[Check]:
+    try:
+        with database_errors():
+            report, problem = sweep_state(database.StoredVariables(), place.conn_id, place.namespace)
+    except CommandFailed:
+        return [Check("warn", "sweeps", "cannot tell, since Airflow's database cannot be read from here")]
+    if problem:
+        return [Check("warn", "sweeps", f"nothing sweeps this namespace. {problem} An IPUReapOperator can instead")]
+    if report.swept_at is None:
+        return [Check("ok", "sweeps", "the API server will sweep this namespace once a task has used it")]
+    last = Check("ok", "sweeps", f"the API server last swept {max(time.time() - report.swept_at, 0):.0f} s ago")
+    return [last, *(Check("warn", "sweeps", line) for line in report.left)]
 
 
 async def _probe_image(cluster: Cluster) -> str:
@@ -123,16 +139,20 @@ def reap(arguments: Namespace) -> None:
         installation = settings.known_installation()
     if not installation:
         return arguments.say("This Airflow has never submitted a job.")
-    findings = on_cluster(
-        arguments.conn_id,
-        arguments.namespace,
-        lambda cluster, place: reaper.reap(cluster, place, installation, database.look_up, arguments.dry_run),
-    )
-    reaper.account_for(findings, VARIABLES)
+    variables = database.StoredVariables()
+
+    async def work(cluster: Cluster, place: JobRef) -> list[Finding]:
+        return await reap_on_request(
+            Reaper(cluster, place, installation, database.look_up), variables, arguments.dry_run
+        )
+
+    findings = on_cluster(arguments.conn_id, arguments.namespace, work)
     lines = [finding.line(arguments.dry_run) for finding in findings] or ["This Airflow has no jobs there."]
-    lines += reaper.reap_records(VARIABLES, database.look_up, arguments.dry_run)
+    lines += reap_records(variables, database.look_up, arguments.dry_run)
     arguments.say("\n".join(map(as_text, lines)))
-    telemetry.record_reaped(0 if arguments.dry_run else sum(finding.orphan for finding in findings))
+    telemetry.record_reaped(0 if arguments.dry_run else sum(finding.is_deleted for finding in findings))
+    if refused := [finding.job.name for finding in findings if finding.refusal]:
+        raise CommandFailed(f"The cluster refused to delete {', '.join(refused)}.")
 
 
 def pool(arguments: Namespace) -> None:

@@ -64,7 +64,7 @@ ACCOUNTS: Arguments = {
     for flag, help in {
         "--service-account": "an account that runs tasks, and so needs every permission (rbac's default: airflow)",
         "--triggerer-account": "a triggerer's own account, which needs fewer",
-        "--api-server-account": "the API server's own account, which only reads",
+        "--api-server-account": "the API server's own account, which shows jobs and deletes orphans",
     }.items()
 }
 GIT_SECRETS: Arguments = {

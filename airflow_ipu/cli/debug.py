@@ -24,13 +24,14 @@ from airflow_ipu.runtime.git import FetchFailed
 from airflow_ipu.runtime.store import ARCHIVES_KEY, LEDGER_XCOM, MANIFESTS_XCOM, Archives, Manifests
 from airflow_ipu.runtime.story import TaskLog
 from airflow_ipu.spec.code import Snapshot
+from airflow_ipu.spec.naming import TaskKey
 
 # A short outage of the API server must not end someone's work in the job.
 PATIENCE = 60
 
 
 def debug(arguments: Namespace) -> None:
-    place = (arguments.dag_id, arguments.run_id, arguments.task_id, arguments.map_index)
+    place = TaskKey(arguments.dag_id, arguments.run_id, arguments.task_id, arguments.map_index)
     env, log = _variables(arguments.env or ()), TaskLog(lambda line: arguments.say(as_text(line)))
     with database_errors():
         ledger, manifest = _last_submission(place)
@@ -71,7 +72,7 @@ def _variables(given: Sequence[str]) -> dict[str, str]:
     return env
 
 
-def _last_submission(place: database.Place) -> tuple[Ledger, Json]:
+def _last_submission(place: TaskKey) -> tuple[Ledger, Json]:
     dag_id, run_id, task_id, _ = place
     tasks = database.task_facts([place])
     if place not in tasks:

@@ -6,12 +6,13 @@ import asyncio
 import contextvars
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from airflow_ipu.integration import compat, lookups, settings
+from airflow_ipu.integration import lookups, settings
 from airflow_ipu.kube.client import retrying
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import CredentialsError, Unreachable
@@ -26,7 +27,7 @@ MISSING_SECONDS = 15
 TRIGGERER_ADVICE = (
     " in the triggerer, though the worker has it. Define it there too; with several teams, make it a global connection."
 )
-_lookups: dict[tuple[str, bool], tuple[float, asyncio.Task[ClusterConfig]]] = {}
+_lookups: dict[Hashable, tuple[float, asyncio.Task[ClusterConfig]]] = {}
 
 
 def cluster_config(conn_id: str, must_exist: bool = False) -> ClusterConfig:
@@ -88,28 +89,40 @@ async def _ask_airflow(conn_id: str, must_exist: bool = False) -> ClusterConfig:
         raise Unreachable(f"Airflow did not give the connection {conn_id!r} ({type(error).__name__})") from None
 
 
+async def api_servers_config(conn_id: str) -> ClusterConfig:
+    """Any task can make the API server read a namespace, and that must not start a program there."""
+    config = await _ask_airflow(conn_id)
+    is_listed = conn_id in {listed for listed, _ in settings.ui_places()}
+    return replace(config, source=replace(config.source, may_run_plugin=is_listed))
+
+
 def own_clusters() -> Clusters:
     """For a loop that serves one task or command, and may wait for Airflow."""
     return Clusters(_ask_airflow)
 
 
+def api_servers_clusters() -> Clusters:
+    return Clusters(lambda conn_id: _remembered((conn_id, "api-server"), lambda: api_servers_config(conn_id)))
+
+
 def shared_clusters(must_exist: bool = False) -> Clusters:
-    """For the triggerer's and the API server's loops, which must never wait."""
+    """For the triggerer's loop, which must never wait."""
 
     async def look_up(conn_id: str) -> ClusterConfig:
         # A job must not fail because Airflow's own API was out for a moment.
-        patience = float(settings.text("api_patience")) if compat.in_task_or_trigger() else 0
+        patience = float(settings.text("api_patience"))
         doubting = retrying(MISSING_SECONDS if must_exist else 0, lambda error: isinstance(error, NoConnection))
         return await doubting(retrying(patience).wraps(_ask_airflow), conn_id, must_exist)
 
-    async def resolve(conn_id: str) -> ClusterConfig:
-        asked_at, task = _lookups.get((conn_id, must_exist), (0, None))
-        usable = task and task.get_loop() is asyncio.get_running_loop()
-        if not (task and usable) or (
-            task.done() and (task.cancelled() or task.exception() or time.monotonic() - asked_at > CONNECTION_SECONDS)
-        ):
-            task = asyncio.create_task(look_up(conn_id), context=contextvars.Context())
-            _lookups[conn_id, must_exist] = (time.monotonic(), task)
-        return await asyncio.shield(task)
+    return Clusters(lambda conn_id: _remembered((conn_id, must_exist), lambda: look_up(conn_id)))
 
-    return Clusters(resolve)
+
+async def _remembered(key: Hashable, look_up: Callable[[], Coroutine[Any, Any, ClusterConfig]]) -> ClusterConfig:
+    asked_at, task = _lookups.get(key, (0, None))
+    is_usable = task is not None and task.get_loop() is asyncio.get_running_loop()
+    if task and task.done():
+        is_usable &= not (task.cancelled() or task.exception() or time.monotonic() - asked_at > CONNECTION_SECONDS)
+    if task is None or not is_usable:
+        task = asyncio.create_task(look_up(), context=contextvars.Context())
+        _lookups[key] = (time.monotonic(), task)
+    return await asyncio.shield(task)

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Collection
-from datetime import UTC, datetime
+import os
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Text, cast, select
+from sqlalchemy import Text, cast, delete, or_, select, update
+from sqlalchemy.engine import make_url
+from sqlalchemy.exc import IntegrityError
 
 from airflow_ipu.integration import compat, internals
 from airflow_ipu.integration.internals import DagRun, Pool, TaskInstance, XComModel, create_session
-from airflow_ipu.integration.store import is_own_record
+from airflow_ipu.integration.store import description_of, is_own_record
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts
-from airflow_ipu.spec.naming import TaskRef
-
-Place = tuple[str, str, str, int]
-
-
-def place_of(task: TaskRef) -> Place:
-    return task.dag_id, task.run_id, task.task_id, task.map_index
+from airflow_ipu.runtime.store import STATE_KEYS
+from airflow_ipu.spec.naming import TaskKey, TaskRef, digest
 
 
-def task_facts(places: Collection[Place]) -> dict[Place, TaskFacts]:
-    ti, facts = TaskInstance, dict[Place, TaskFacts]()
-    columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column(), ti.state, DagRun.state, ti.max_tries)
-    query = select(*columns).join(ti.dag_run)
+def task_facts(places: Collection[TaskKey]) -> dict[TaskKey, TaskFacts]:
+    ti, facts = TaskInstance, dict[TaskKey, TaskFacts]()
+    columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column())
+    query = select(*columns, ti.state, DagRun.state, ti.max_tries, ti.try_number).join(ti.dag_run)
     for index, column in enumerate(columns[:3]):
         query = query.where(column.in_({place[index] for place in places}))
     with create_session() as session:
-        for dag_id, run_id, task_id, map_index, state, run_state, max_tries in session.execute(query):
-            place = (dag_id, run_id, task_id, map_index)
+        for dag_id, run_id, task_id, map_index, state, run_state, max_tries, try_number in session.execute(query):
+            place = TaskKey(dag_id, run_id, task_id, map_index)
             # A task in a loop has a row for each iteration, and counts as ended only when all have.
             if other := facts.get(place):
                 facts[place] = TaskFacts(state if other.state in ENDED else other.state, run_state)
             else:
-                facts[place] = TaskFacts(state, run_state, max_tries)
+                facts[place] = TaskFacts(state, run_state, max_tries, try_number)
     return facts
 
 
-def look_up(task: TaskRef) -> TaskFacts | None:
-    return task_facts([place_of(task)]).get(place_of(task))
+def look_up(tasks: Collection[TaskRef]) -> dict[TaskKey, TaskFacts]:
+    return task_facts({task.key for task in tasks})
 
 
-def _is_xcom(place: Place, keys: Collection[str]) -> list[Any]:
+def _is_xcom(place: TaskKey, keys: Collection[str]) -> list[Any]:
     columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
     return [XComModel.key.in_(keys), *(column == value for column, value in zip(columns, place, strict=True))]
 
 
-def xcoms(place: Place, keys: Collection[str]) -> dict[str, Any]:
+def xcoms(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
     with create_session() as session:
         return {row.key: _value_of(row) for row in session.scalars(select(XComModel).where(*_is_xcom(place, keys)))}
 
 
 def own_xcoms(
-    key: str, *, places: Collection[Place] | None = None, since: float = 0, mentioning: str = ""
-) -> dict[Place, str]:
+    key: str, *, places: Collection[TaskKey] | None = None, since: float = 0, mentioning: str = ""
+) -> dict[TaskKey, str]:
     """One of the provider's own XComs, of many task instances."""
     columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
     query = select(*columns, XComModel.value).where(XComModel.key == key)
@@ -65,7 +64,7 @@ def own_xcoms(
     for index, column in enumerate(columns[:3] if places is not None else ()):
         query = query.where(column.in_({place[index] for place in places or ()}))
     with create_session() as session:
-        rows = (((dag, run, task, index), value) for dag, run, task, index, value in session.execute(query))
+        rows = ((TaskKey(dag, run, task, index), value) for dag, run, task, index, value in session.execute(query))
         return {place: value for place, value in rows if is_own_record(value) and (places is None or place in places)}
 
 
@@ -78,7 +77,7 @@ def variables(prefix: str, *, from_key: str = "", suffix: str = "") -> list[str]
         return [row.val for row in session.scalars(query) if row.key >= from_key]
 
 
-def ended_at(place: Place) -> float | None:
+def ended_at(place: TaskKey) -> float | None:
     ti = TaskInstance
     columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column())
     query = select(ti.end_date).where(*(column == value for column, value in zip(columns, place, strict=True)))
@@ -86,7 +85,7 @@ def ended_at(place: Place) -> float | None:
         return max((end.timestamp() for end in session.scalars(query) if end), default=None)
 
 
-def has_xcom(place: Place, key: str) -> bool:
+def has_xcom(place: TaskKey, key: str) -> bool:
     with create_session() as session:
         return session.scalars(select(XComModel.key).where(*_is_xcom(place, [key]))).first() is not None
 
@@ -95,7 +94,7 @@ def _value_of(row: Any) -> Any:
     return row.value if is_own_record(row.value) else internals.XCom.deserialize_value(row)
 
 
-def task_state(place: Place, key: str) -> str | None:
+def task_state(place: TaskKey, key: str) -> str | None:
     """None too where a backend holds the value, or this version of Airflow has no such store."""
     if not compat.HAS_STATE_STORES:
         return None
@@ -105,6 +104,68 @@ def task_state(place: Place, key: str) -> str | None:
     with create_session() as session:
         value = json.loads(session.scalars(query).first() or "null")
     return value if is_own_record(value) else None
+
+
+def let_states_expire() -> None:
+    """Gives the state of tasks that have ended the retention that it would have had."""
+    days = compat.conf.getint("state_store", "default_retention_days") if compat.HAS_STATE_STORES else 0
+    if not days:
+        return
+    state, ti = internals.TaskState, TaskInstance
+    is_live = select(ti.id).where(
+        ti.dag_id == state.dag_id,
+        ti.run_id == state.run_id,
+        ti.task_id == state.task_id,
+        or_(ti.state.is_(None), ti.state.not_in(ENDED)),
+    )
+    ended = update(state).where(state.key.in_(STATE_KEYS), state.expires_at.is_(None), ~is_live.exists())
+    with create_session() as session:
+        expiry = datetime.now(UTC) + timedelta(days=days)
+        session.execute(ended.values(expires_at=expiry).execution_options(synchronize_session=False))
+
+
+class StoredVariables:
+    """In the database itself, so that no secrets backend is asked, and a change is atomic."""
+
+    def keys(self, prefix: str) -> list[str]:
+        key = internals.VariableModel.key
+        with create_session() as session:
+            return list(session.scalars(select(key).where(key.startswith(prefix, autoescape=True))))
+
+    def get(self, key: str) -> str | None:
+        return self._read(key)[0]
+
+    def change(self, key: str, changed: Callable[[str | None], str | None]) -> None:
+        model = internals.VariableModel
+        table = model.__table__
+        while True:
+            before, as_stored = self._read(key)
+            after = changed(before)
+            if after == before:
+                return
+            row, is_unchanged = model(key, after, description_of(key)), (table.c.key == key, table.c.val == as_stored)
+            with contextlib.suppress(IntegrityError), create_session() as session:
+                if before is None:
+                    session.add(row)
+                    session.flush()
+                    return
+                encrypted = update(table).values(val=row._val, is_encrypted=row.is_encrypted)
+                if session.execute((delete(table) if after is None else encrypted).where(*is_unchanged)).rowcount:
+                    return
+
+    def _read(self, key: str) -> tuple[str | None, str | None]:
+        """The value, and the same as it is stored."""
+        model = internals.VariableModel
+        with create_session() as session:
+            row = session.scalars(select(model).where(model.key == key)).first()
+            # A value that cannot be decrypted reads as None.
+            return (row.val or "", row._val) if row else (None, None)
+
+
+def address() -> str:
+    """A digest of where the database is, which no change of password or driver affects."""
+    url = make_url(compat.conf.get("database", "sql_alchemy_conn") or "")
+    return digest(url.host, url.port, url.database and os.path.normpath(url.database), length=16)
 
 
 def size_pool(name: str, slots: int) -> None:

@@ -45,7 +45,10 @@ PLACES = {
     "get_user": "airflow.api_fastapi.core_api.security:get_user",
     "requires_access_dag": "airflow.api_fastapi.core_api.security:requires_access_dag",
 }
-PLACES_FROM_3_3 = {"TaskState": "airflow.models.task_state_store:TaskStateStoreModel"}
+PLACES_FROM_3_3 = {
+    "TaskState": "airflow.models.task_state_store:TaskStateStoreModel",
+    "NEVER_EXPIRE": "airflow.sdk.execution_time.context:NEVER_EXPIRE",
+}
 PLACES_FROM_3_4 = {"public_map_index": "airflow.models.task_coordinates:public_map_index_expression"}
 
 

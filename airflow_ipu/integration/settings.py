@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import configparser
+import contextlib
+import os
 import secrets
 import time
 
 from airflow_ipu.exceptions import IPUClusterError, IPUSpecError
 from airflow_ipu.integration import compat, lookups
+from airflow_ipu.lifecycle.sweeps import DATABASE_KEY, DatabaseRecord, read
 from airflow_ipu.provider_info import OPTIONS
 
 DEFAULT_CONNECTION = "kubernetes_default"
 INSTALLATION_VARIABLE = "airflow_ipu_installation"
+PROPOSAL_VARIABLE = "airflow_ipu_proposed_installation"
+PROPOSAL_SECONDS = 3
 INSTALLATION_DESCRIPTION = "Marks this Airflow's IPU jobs. Do not change it while any are running."
 
 
@@ -24,6 +30,24 @@ def max_ipus() -> int:
 
 def default_deferrable() -> bool:
     return compat.conf.getboolean("operators", "default_deferrable", fallback=False)
+
+
+def is_chosen(section: str, option: str) -> bool:
+    """Whether the site has set the option. Airflow itself writes every default into the airflow.cfg that it makes."""
+    conf = compat.conf
+    if f"AIRFLOW__{section}__{option}".upper() in os.environ:
+        return True
+    if conf.get(section, option) != conf.get_default_value(section, option):
+        return True
+    in_file = configparser.ConfigParser(interpolation=None, strict=False)
+    home = os.environ.get("AIRFLOW_HOME", "~/airflow")
+    in_file.read(os.path.expanduser(os.environ.get("AIRFLOW_CONFIG", f"{home}/airflow.cfg")), encoding="utf-8")
+    is_generated = in_file.has_option("operators", "default_gpus")
+    return in_file.has_option(section, option) and not is_generated
+
+
+def reap_every() -> float:
+    return max(compat.conf.getfloat("ipu", "reap_every", fallback=float(OPTIONS["reap_every"]["default"])), 0)
 
 
 def copy_trigger_logs() -> str:
@@ -43,9 +67,16 @@ def known_installation() -> str | None:
 
 
 def make_installation_if_missing() -> None:
-    """Called before any task runs, since tasks that race to make the id can each be left with their own."""
+    """The API server calls it before it lets any task start."""
     if not (compat.has_teams() or known_installation()):
         lookups.add_variable_if_missing(INSTALLATION_VARIABLE, secrets.token_hex(8), INSTALLATION_DESCRIPTION)
+
+
+def database_id() -> str | None:
+    """None until an API server has started with this provider."""
+    # Asked twice, since Airflow reports a failed read as "not found".
+    record = read(DatabaseRecord, lookups.get_variable(DATABASE_KEY) or lookups.get_variable(DATABASE_KEY))
+    return record.id if record else None
 
 
 def installation() -> str:
@@ -58,10 +89,24 @@ def installation() -> str:
             "Airflow runs with several teams, so set [ipu] installation, to one value on every component. "
             f"If the Variable {INSTALLATION_VARIABLE} exists, use its value."
         )
-    # No scheduler has made it, as in `dag.test()`.
-    lookups.set_variable(INSTALLATION_VARIABLE, secrets.token_hex(8), INSTALLATION_DESCRIPTION)
-    # A task has no compare-and-set. Those that write within this pause all take the value written last.
-    time.sleep(3)
+    return _agreed_installation()
+
+
+def _agreed_installation() -> str:
+    """For tasks whose API server has not made the id, as in `dag.test()`.
+
+    A task has no compare-and-set. So each proposes an id, and after a pause all take the one proposed last. One that
+    proposes later than that finds the id already made.
+    """
+    with contextlib.suppress(Exception):  # Of those that make it at once, some versions of Airflow refuse all but one.
+        if lookups.get_variable(PROPOSAL_VARIABLE) is None:
+            lookups.set_variable(PROPOSAL_VARIABLE, secrets.token_hex(8), "It is safe to delete.")
+    time.sleep(PROPOSAL_SECONDS)
+    proposed = lookups.get_variable(PROPOSAL_VARIABLE)
+    if proposed and lookups.get_variable(INSTALLATION_VARIABLE) is None:
+        with contextlib.suppress(Exception):
+            lookups.set_variable(INSTALLATION_VARIABLE, proposed, INSTALLATION_DESCRIPTION)
     if known := lookups.get_variable_for_certain(INSTALLATION_VARIABLE):
+        lookups.delete_variable(PROPOSAL_VARIABLE)
         return known
-    raise IPUClusterError(f"The Variable {INSTALLATION_VARIABLE} cannot be read back. Set [ipu] installation.")
+    raise IPUClusterError(f"The Variable {INSTALLATION_VARIABLE} cannot be made. Set [ipu] installation.")

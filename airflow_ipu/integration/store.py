@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from airflow_ipu.admin.reaper import Variables
-from airflow_ipu.integration import compat, lookups, settings
+from airflow_ipu.integration import compat, internals, lookups, settings
 from airflow_ipu.integration.connections import off_loop
 from airflow_ipu.lifecycle.ownership import TaskFacts
 from airflow_ipu.runtime.accounting import USAGE_DESCRIPTION, USAGE_PREFIX
-from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_KEY, STATE_KEYS, STATE_PREFIX, Scope, Store
+from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_KEY, OUTCOME_PREFIX, STATE_KEYS, STATE_PREFIX, Scope, Store
 from airflow_ipu.spec.naming import Owner, TaskRef
 
 DESCRIPTION = "Part of an IPU task in flight. It is safe to delete once that task has ended."
-VARIABLES = Variables(lookups.variable_keys, lookups.get_variable, lookups.delete_variable, lookups.set_variable)
+SWEEP_DESCRIPTION = "The API server needs it to sweep for orphaned IPU jobs. Do not change it."
+
+
+def description_of(key: str) -> str:
+    if key.startswith(USAGE_PREFIX):
+        return USAGE_DESCRIPTION
+    return DESCRIPTION if key.startswith((OUTCOME_PREFIX, STATE_PREFIX)) else SWEEP_DESCRIPTION
+
+
+class TaskVariables:
+    """For the reaper in a task, where a change is a read and then a write."""
+
+    def keys(self, prefix: str) -> list[str]:
+        return lookups.variable_keys(prefix)
+
+    def get(self, key: str) -> str | None:
+        return lookups.get_variable(key)
+
+    def change(self, key: str, changed: Callable[[str | None], str | None]) -> None:
+        before = self.get(key)
+        after = changed(before)
+        if after is not None and after != before:
+            lookups.set_variable(key, after, description_of(key))
+        elif after != before:
+            lookups.delete_variable(key)
 
 
 class _Airflow:
@@ -35,11 +60,11 @@ class _Airflow:
         if scope == "xcom":
             await off_loop(lookups.set_xcom, self._task, key, text)
         elif scope == "state" and self._state_store is not None:
-            await off_loop(self._state_store.set, key, text)
+            # A job may outlast any retention. The API server starts the clock once the task has ended.
+            await off_loop(partial(self._state_store.set, key, text, retention=internals.NEVER_EXPIRE))
         else:
             name = key if scope == "variable" else _variable_for(key, self._state_variable)
-            description = USAGE_DESCRIPTION if key.startswith(USAGE_PREFIX) else DESCRIPTION
-            await off_loop(lookups.set_variable, name, text, description)
+            await off_loop(lookups.set_variable, name, text, description_of(name))
 
     async def delete_variable(self, key: str) -> None:
         await off_loop(lookups.delete_variable, key)
@@ -71,6 +96,7 @@ def owner_in_context(context: Any) -> Owner:
     return Owner(
         **dict(task_of(ti)),
         installation=settings.installation(),
+        database_id=settings.database_id(),
         iteration=loop and loop.index,
         max_tries=ti.max_tries,
         try_number=ti.try_number,

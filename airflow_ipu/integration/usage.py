@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pydantic import ValidationError
 
 from airflow_ipu.integration import database
-from airflow_ipu.integration.database import Place
 from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.usage import JobUsage, merged
 from airflow_ipu.runtime.accounting import USAGE_PREFIX, first_key_at
 from airflow_ipu.runtime.store import HISTORY_XCOM, USAGE_XCOM, Usages
+from airflow_ipu.spec.naming import TaskKey
 
 
 def jobs_since(since: float, in_cluster: Collection[JobUsage]) -> dict[str, JobUsage]:
@@ -26,7 +26,7 @@ def jobs_since(since: float, in_cluster: Collection[JobUsage]) -> dict[str, JobU
     return merged([*looks, *_in_histories(_places_of(cut_off))])
 
 
-def jobs_of(place: Place, history: History) -> dict[str, JobUsage]:
+def jobs_of(place: TaskKey, history: History) -> dict[str, JobUsage]:
     """Those that the task instance has made or followed, over all its tries."""
     looks = [*_in_ledgers(database.own_xcoms(USAGE_XCOM, places={place}).values()), *filter(None, [history.usage])]
     uids = {look.uid for look in looks}
@@ -38,8 +38,8 @@ def jobs_of(place: Place, history: History) -> dict[str, JobUsage]:
     return merged(look for look in looks if look.uid in uids)
 
 
-def _places_of(jobs: Iterable[JobUsage]) -> set[Place]:
-    return {database.place_of(job.owner) for job in jobs if job.owner}
+def _places_of(jobs: Iterable[JobUsage]) -> set[TaskKey]:
+    return {job.owner.key for job in jobs if job.owner}
 
 
 def _in_ledgers(texts: Iterable[str]) -> Iterator[JobUsage]:
@@ -54,7 +54,7 @@ def _in_variables(texts: Iterable[str]) -> Iterator[JobUsage]:
             yield JobUsage.model_validate_json(text or "")
 
 
-def _in_histories(places: set[Place]) -> Iterator[JobUsage]:
+def _in_histories(places: set[TaskKey]) -> Iterator[JobUsage]:
     for text in database.own_xcoms(HISTORY_XCOM, places=places).values():
         if usage := History.model_validate_json(text).usage:
             yield usage

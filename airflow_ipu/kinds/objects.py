@@ -180,7 +180,9 @@ def pods_from_events(events: Iterable[Json], job: JobStatus) -> list[PodStatus]:
             times.setdefault((pod["name"], pod.get("uid", "")), {})[event.get("reason", "")] = at
     pods = []
     for (name, uid), reasons in times.items():
-        if started := reasons.get("Started"):
-            main, stopped = ContainerStatus(job.containers[0], started_at=started), reasons.get("Killing")
+        stopped = reasons.get("Killing")
+        # The event of a long run's start expires first.
+        if started := reasons.get("Started", stopped):
+            main = ContainerStatus(job.containers[0], started_at=started)
             pods.append(PodStatus(name, uid, job.uid, started, (main,), scheduled_at=started, stop_asked_at=stopped))
     return pods

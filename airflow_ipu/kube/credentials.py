@@ -24,7 +24,7 @@ from typing import Any
 
 import yaml
 
-from airflow_ipu.kube.errors import CredentialsError
+from airflow_ipu.kube.errors import CredentialsError, PluginNotAllowed
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Token files rotate, so they are read again this often.
@@ -43,6 +43,8 @@ class Source:
     context: str | None = None
     in_cluster: bool = False
     verify: bool = True
+    # Whether the kubeconfig may name a program that gives the credentials.
+    may_run_plugin: bool = True
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,12 @@ def _from_kubeconfig(source: Source, scratch: Path) -> SimpleNamespace:
             self.wants_plugin = "exec" in (self._user or ())
             return self.wants_plugin
 
+        def _load_auth_provider_token(self) -> Any:
+            # One of these runs a program too.
+            if "auth-provider" in (self._user or ()) and not source.may_run_plugin:
+                raise PluginNotAllowed
+            return super()._load_auth_provider_token()
+
     path = source.path or os.environ.get("KUBECONFIG") or "~/.kube/config"
     config = yaml.safe_load(source.text) if source.text else KubeConfigMerger(path).config
     if config is None:
@@ -140,6 +148,8 @@ def _from_kubeconfig(source: Source, scratch: Path) -> SimpleNamespace:
     cluster = loader._cluster.value
     settings.namespace = loader.current_context["context"].get("namespace") or "default"
     settings.proxy, settings.tls_server_name = cluster.get("proxy-url"), cluster.get("tls-server-name")
+    if loader.wants_plugin and not source.may_run_plugin:
+        raise PluginNotAllowed
     if loader.wants_plugin:
         status = _run_plugin(loader._user.value["exec"], cluster, Path(loader._user.path or ".").parent)
         expiry = status.get("expirationTimestamp")

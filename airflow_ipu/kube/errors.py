@@ -17,6 +17,14 @@ class CredentialsError(KubeError):
     """The kubeconfig, certificate or credential plugin is at fault."""
 
 
+class PluginNotAllowed(CredentialsError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The connection needs a credential plugin, which the API server runs only for the connections that are "
+            "listed in [ipu] ui_connections."
+        )
+
+
 class Unreachable(KubeError):
     transient = True
 

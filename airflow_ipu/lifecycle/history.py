@@ -72,6 +72,8 @@ class PodRun:
     # A kubelet that evicts a pod for passing its own disk limit may report a plain exit. Only an event then tells.
     eviction_unchecked: bool = False
     gone: bool = False
+    # For a pod that vanished: the kubelet's events go back to its start, and none says that it was stopped.
+    was_left_alone: bool = False
     # When we first saw it in trouble, which orders failures within one second.
     noticed_at: float | None = None
     cause: Failure | None = None

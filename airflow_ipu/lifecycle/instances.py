@@ -54,6 +54,20 @@ class Instance:
         """Nothing that was seen says otherwise."""
         return all(pod.succeeded or pod.vanished for pod in self.deciding)
 
+    @property
+    def ran_to_its_end(self) -> bool:
+        """Something shows that none of its last pods was stopped early."""
+        return all(pods and (pods[-1].succeeded or pods[-1].was_left_alone) for pods in self._deciding_roles)
+
+    @property
+    def own_failures(self) -> int:
+        """How many of its earlier attempts ended by the program's own fault."""
+        attempts = list(itertools.zip_longest(*self.roles.values()))[: self.attempts - 1]
+        failed = ([pod for pod in pods if pod and pod.ended and not pod.succeeded] for pods in attempts)
+        causes = [first_to_fail(pods).cause for pods in failed if pods]
+        in_place = sum(pod.restarts_in_place for pod in self.deciding)
+        return in_place + sum(cause is not None and cause.action != "restart" for cause in causes)
+
     def pods_of_a_later_attempt(self, than: PodRun) -> list[PodRun]:
         attempts = {pods[-1].uid: sum(not pod.preempted for pod in pods) for pods in self.roles.values() if pods}
 
@@ -82,6 +96,11 @@ class Instances(list[Instance]):
         self.running = [pod for pod in self.live if pod.decides]
         self.attempts = max((instance.attempts for instance in self), default=0)
         self.restarts = max(job.restart_count, self.attempts - 1)
+
+    @property
+    def infra_restarts(self) -> int:
+        """Those of the controller's restarts that were seen to follow a fault of the infrastructure."""
+        return max(self.attempts - 1 - sum(instance.own_failures for instance in self), 0)
 
     def _places_for(self, pod: PodRun) -> list[list[PodRun]]:
         """The roles that a pod of no known instance might have."""

@@ -84,6 +84,12 @@ class Ledger(Stored):
     def _from_format_1(cls, fields: Any) -> Any:
         return converted_ledger(fields) if isinstance(fields, dict) and fields.get("format") == 1 else fields
 
+    @property
+    def may_be_serving(self) -> bool:
+        """Its service was ready, so the Service may have been switched to it."""
+        is_service = self.submitted is not None and self.submitted.serving is not None
+        return bool(self.url) or (is_service and self.outcome is not None and self.outcome.failure is None)
+
     def restarts_left(self, policy: RestartPolicy) -> int:
         return max(policy.limit - self.policy_restarts, 0)
 
@@ -104,7 +110,9 @@ def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: f
         phase = "attaching" if saved.phase == "running" else "releasing" if saved.url else saved.phase
         return saved.model_copy(update={"owner": owner, "deadline": deadline, "phase": phase})
     # A clear, or a retry of a job that failed: start afresh, once what is left has gone. A service goes on until then.
-    fresh.retiring = [*saved.retiring, *([saved.job] if saved.job and not saved.url else [])]
+    fresh.retiring = list(saved.retiring)
+    if saved.job and not saved.may_be_serving:
+        fresh.retiring.append(saved.job)
     # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
     fresh.submissions, fresh.usage = saved.submissions, saved.usage
     fresh.ticket = saved.ticket and saved.ticket.beside(saved.ticket.name, None)

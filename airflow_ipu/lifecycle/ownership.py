@@ -15,6 +15,7 @@ from airflow_ipu.spec.naming import (
     KEEP_ANNOTATION,
     KEEP_FOR_ANNOTATION,
     RETAINED_ANNOTATION,
+    TEARDOWN_ANNOTATION,
     Owner,
     Retained,
     owner_of,
@@ -38,11 +39,12 @@ RETAINED_FOR = {
 
 @dataclass(frozen=True)
 class TaskFacts:
-    """What Airflow says of a task instance. Only its database gives `max_tries`."""
+    """What Airflow says of a task instance. Only its database gives `max_tries` and `try_number`."""
 
     state: str | None
     run_state: str | None = None
     max_tries: int | None = None
+    try_number: int | None = None
 
 
 def owner_in(job: JobStatus | None, installation: str | None) -> Owner | None:
@@ -85,6 +87,9 @@ def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool,
         (why, limit), expires = RETAINED_FOR[retained], job.metadata.get(EXPIRES_ANNOTATION)
         if expires and now >= (seconds(expires) or 0):
             return True, f"{limit} ended at {expires}"
+        teardown = job.metadata.get(TEARDOWN_ANNOTATION)
+        if teardown and task and task.run_state in ENDED:
+            return True, f"its DAG run has ended, and the teardown {teardown} has not deleted it"
         if expires:
             return False, f"{why}, until {expires}"
         return False, f"{why} with no max_lifetime" if retained == "service" else why
@@ -92,12 +97,25 @@ def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool,
         return False, "cannot tell: Airflow has no such task"
     if task.state == "restarting" or (owner and task.max_tries not in (None, owner.max_tries)):
         return True, "its task was cleared"
+    if owner and task.try_number is not None and task.try_number < owner.try_number:
+        return True, "its DAG run was deleted and made again"
     # No state is no proof of a clear: Airflow also resets a task whose scheduler has died, and runs it again.
     if task.state not in ENDED and not (task.state is None and task.run_state in ENDED):
         return False, f"its task is {task.state or 'waiting to be scheduled'}"
     if retained == "detached":
         return _is_uncollected(job, task, now)
     return True, f"its task is {task.state or 'in a run that has ended'}"
+
+
+def is_orphan_without_its_task(job: JobStatus, now: float) -> tuple[bool, str]:
+    """For a job that this very database made, and whose DAG run has been deleted since."""
+    retained = job.metadata.get(RETAINED_ANNOTATION)
+    if retained == "detached":
+        # A sensor in another DAG may be following it.
+        return _is_uncollected(job, TaskFacts("success", "success"), now)
+    if retained and TEARDOWN_ANNOTATION not in job.metadata:
+        return is_orphan(job, None, now)
+    return True, "its DAG run was deleted"
 
 
 def _is_uncollected(job: JobStatus, task: TaskFacts, now: float) -> tuple[bool, str]:

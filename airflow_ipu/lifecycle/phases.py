@@ -249,7 +249,8 @@ def _wait_for_job(step: Step) -> waits.RunWait:
 def _end_job(step: Step, outcome: Outcome) -> None:
     """Charges the job's restarts and time to the ledger. Then the task concludes, or prepares another job."""
     ledger, plan = step.ledger, step.plan
-    by_policy = min(outcome.restarts, ledger.restarts_left(plan.policy))
+    infra_left = max(plan.options.infra_restarts - ledger.infra_restarts, 0)
+    by_policy = min(outcome.restarts - min(outcome.infra_restarts, infra_left), ledger.restarts_left(plan.policy))
     ledger.policy_restarts += by_policy
     # The controller may replace a deleted pod, whatever the policy says.
     ledger.infra_restarts += outcome.restarts - by_policy

@@ -74,6 +74,8 @@ class Plan:
     problem: str | None = None
     warnings: list[str] = field(default_factory=list)
     batch: Batch | None = None
+    # The id of the teardown task that deletes the job.
+    teardown: str | None = None
 
     @property
     def purpose(self) -> Purpose:
@@ -127,6 +129,10 @@ class Plan:
             metadata["annotations"][naming.BATCH_ANNOTATION] = self.batch.model_dump_json()
         if self.serving:
             metadata["labels"][naming.SERVICE_LABEL] = self.serving.name or name
+        if self.serving and self.serving.max_lifetime is not None:
+            metadata["annotations"][naming.MAX_LIFETIME_ANNOTATION] = str(round(self.serving.max_lifetime))
+        if self.teardown:
+            metadata["annotations"][naming.TEARDOWN_ANNOTATION] = self.teardown
         if (places := secret_places(body["spec"], redact)) != "[]":
             metadata["annotations"][naming.SECRETS_ANNOTATION] = places
         return body

@@ -29,8 +29,6 @@ Code = (
     ]
     | TimeoutCode
 )
-# The reason of a `cluster` failure where a triggerer cannot find the worker's connection.
-NO_CONNECTION = "NoConnection"
 # Past this many characters, a result is kept out of what is saved or logged again and again.
 LARGE_RESULT = 16 * 1024
 
@@ -97,7 +95,9 @@ class Outcome(Stored):
     results: list[str | None] = []
     # False for a success that rests on the controller's status, since some pods were removed unseen.
     seen_to_end: bool = True
+    # The controller's restarts, and how many of those the program was not to blame for.
     restarts: int = 0
+    infra_restarts: int = 0
     ipu_seconds: float = 0
     waited: float = 0
     ran: float = 0
@@ -107,6 +107,11 @@ class Outcome(Stored):
     usage: JobUsage | None = None
     # This only stands for an outcome that was too large for a trigger's event.
     is_stored_apart: bool = False
+
+    @property
+    def is_unreached(self) -> bool:
+        """Whoever waited could not read the cluster, so this says nothing of the job."""
+        return self.failure is not None and self.failure.code == "cluster" and not self.is_stored_apart
 
     def values(self) -> list[Any]:
         return [None if text is None else json.loads(text) for text in self.results]

@@ -54,8 +54,8 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
         return alarm
     if _is_batch(wait) and any(instance.succeeded for instance in instances):
         return Reached()
-    if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) and (success := _success(instances)):
-        return success
+    if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) and (completion := _completion(instances)):
+        return completion
     if (not exists or job.deleting_since) and not job.kind.evictable:
         return _deleted(wait)
     if isinstance(wait, waits.JobScaled):
@@ -91,7 +91,7 @@ def _watched(pending: Pending, instances: Instances, history: History, wait: Run
     return replace(pending, until=until)
 
 
-def _success(instances: Instances) -> Reached | None:
+def _completion(instances: Instances) -> Reached | Failure | None:
     # After a restart, a pod of no known instance may be the second success of one, and stand in for another.
     if (
         instances
@@ -99,10 +99,16 @@ def _success(instances: Instances) -> Reached | None:
         and (instances.all_identified or not instances.restarts)
     ):
         return Reached()
+    if not (instances.job.completed and all(instance.may_have_succeeded for instance in instances)):
+        return None
     # A controller also says Completed of a pod that was evicted and exited 0.
-    if instances.job.completed and all(instance.may_have_succeeded for instance in instances):
+    if all(instance.ran_to_its_end for instance in instances):
         return Reached(seen_to_end=all(instance.succeeded for instance in instances))
-    return None
+    message = (
+        f"The job is {instances.job.status_text}, but a pod was removed unseen, and no event shows that it finished. "
+        "It may have been evicted, and have exited 0."
+    )
+    return Failure(code="job_failed", action="restart", reason="Vanished", message=message, may_be_kept=True)
 
 
 def _is_batch(wait: JobWait) -> bool:
@@ -192,7 +198,7 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         Restart.NONE: -math.inf,
         Restart.POSSIBLE: min(grace, SHORT_GRACE),
         Restart.DUE: grace,
-        Restart.UNDER_WAY: max(grace, wait.timeouts.pod_start or 0),
+        Restart.UNDER_WAY: _time_to_restart(wait),
     }[restart]
     if now < failed_at + allowed:
         reason = f"Waiting for {job.kind.controller} to restart the job, for at most {allowed:g} s"
@@ -203,10 +209,15 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
     return cause.model_copy(update={"may_be_kept": not may_run_on})
 
 
+def _time_to_restart(wait: RunWait) -> float:
+    pod_start = wait.timeouts.pod_start
+    return math.inf if pod_start is None else max(wait.timeouts.restart_grace, pod_start)
+
+
 def _half_restarted(new_pods: list[PodRun], job: JobStatus, wait: RunWait, now: float) -> Pending | None:
     """Pods are replaced one by one, and a launcher perhaps only once its workers run. The count may rise last."""
-    grace, to_start = wait.timeouts.restart_grace, wait.timeouts.pod_start or 0
-    limits = (pod.started_at + grace if pod.started_at else pod.created_at + max(grace, to_start) for pod in new_pods)
+    grace = wait.timeouts.restart_grace
+    limits = (pod.started_at + grace if pod.started_at else pod.created_at + _time_to_restart(wait) for pod in new_pods)
     until = max(limits, default=-math.inf)
     if now >= until:
         return None

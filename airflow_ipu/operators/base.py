@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from airflow_ipu.runtime.cluster import Clusters
     from airflow_ipu.runtime.store import Store
     from airflow_ipu.runtime.story import TaskLog
+    from airflow_ipu.runtime.worker import Deferring
     from airflow_ipu.spec.naming import Owner
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class IPUBaseOperator(BaseOperator):
 
     :param kubernetes_conn_id: The cluster's connection. The default is `kubernetes_default`.
     :param namespace: The default is the connection's.
-    :param deferrable: Wait in the triggerer, and not on a worker. The default is `[operators] default_deferrable`.
+    :param deferrable: Wait in the triggerer, and not on a worker. By default, a task does so where it can.
     """
 
     template_fields: Sequence[str] = ("kubernetes_conn_id", "namespace")
@@ -64,7 +65,7 @@ class IPUBaseOperator(BaseOperator):
             raise IPUSpecError(f"Task {self.task_id}: deferrable: must be True or False, not the text {deferrable!r}")
         self.kubernetes_conn_id = kubernetes_conn_id
         self.namespace = namespace
-        self.deferrable = settings.default_deferrable() if deferrable is None else deferrable
+        self.deferrable = deferrable
         self._interrupt: Callable[[], object] | None = None
         self._killed = False
 
@@ -72,6 +73,25 @@ class IPUBaseOperator(BaseOperator):
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
     ) -> Any:
         return templating.render(self, super().render_template, content, context, jinja_env, seen_oids)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
+        """The job is not at fault if its trigger crashed or could not reach it, so the task starts again from here."""
+        from airflow_ipu.runtime.worker import Deferring
+
+        given = next_kwargs or {}
+        with self._collecting_from_triggers(context):
+            if next_method != "execute_complete":
+                why = (
+                    f"Its trigger failed: {''.join(given.get('traceback') or ()).strip()[-500:] or given.get('error')}"
+                )
+            elif (outcome := outcome_in(given["event"])).is_unreached and outcome.failure:
+                why = outcome.failure.message
+            else:
+                # Not a sensor's, which under soft_fail would make a skip of any error.
+                return BaseOperator.resume_execution(self, next_method, next_kwargs, context)
+            self.log.warning("Warning: %s This task waits on its worker instead", why)
+            self._deferring = Deferring.NEVER
+            return self.execute(context)
 
     def on_kill(self) -> None:
         # This runs in a signal handler, so it only asks; `execute` then decides what becomes of the job.
@@ -90,6 +110,24 @@ class IPUBaseOperator(BaseOperator):
         from airflow_ipu.integration.connections import own_clusters
 
         return own_clusters()
+
+    @functools.cached_property
+    def _deferring(self) -> Deferring:
+        from airflow_ipu.operators.deferring import why_not_deferred
+        from airflow_ipu.runtime.worker import Deferring
+
+        if self.deferrable is not None:
+            return Deferring.ALWAYS if self.deferrable else Deferring.NEVER
+        if getattr(self, "reschedule", False):
+            return Deferring.ALWAYS if settings.default_deferrable() else Deferring.NEVER
+        if why := why_not_deferred(self):
+            self.log.info("This task waits on its worker, since %s. Set deferrable to choose for yourself", why)
+            return Deferring.IF_DRAINED
+        return Deferring.ALWAYS
+
+    @property
+    def _defers(self) -> bool:
+        return self._deferring is self._deferring.ALWAYS
 
     @property
     def _task_log(self) -> TaskLog:
@@ -142,11 +180,16 @@ class IPUBaseOperator(BaseOperator):
         given = await self._job_ref(job)
         return await locate(await self._clusters.get(given.conn_id), given)
 
-    def _run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        """Runs `work` on a loop of its own thread, where Airflow's signal handlers cannot raise into it."""
+    def _run(
+        self, work: Callable[..., Awaitable[T]], *arguments: Any, on_sigterm: Callable[[], None] | None = None
+    ) -> T:
+        """Runs `work` on a loop of its own thread, where Airflow's signal handlers cannot raise into it.
+
+        A SIGTERM cancels it, unless there is `on_sigterm` to call on that loop.
+        """
         from airflow_ipu.kube.errors import KubeError
         from airflow_ipu.runtime.cluster import explain
-        from airflow_ipu.runtime.worker import Superseded
+        from airflow_ipu.runtime.worker import Stopped, Superseded
 
         async def with_clusters() -> T:
             async with self._clusters:
@@ -154,13 +197,13 @@ class IPUBaseOperator(BaseOperator):
 
         try:
             with spec_errors(self.task_id):
-                return self._in_thread(with_clusters())
+                return self._in_thread(with_clusters(), on_sigterm)
         except KubeError as error:
             raise IPUClusterError(explain(error)) from None
-        except Superseded as error:
+        except (Stopped, Superseded) as error:
             raise IPUInterruptedError(str(error)) from None
 
-    def _in_thread(self, work: Coroutine[Any, Any, T]) -> T:
+    def _in_thread(self, work: Coroutine[Any, Any, T], on_sigterm: Callable[[], None] | None) -> T:
         loop, done = asyncio.new_event_loop(), Future[None]()
         task = loop.create_task(work, context=contextvars.copy_context())
 
@@ -170,14 +213,14 @@ class IPUBaseOperator(BaseOperator):
             finally:
                 done.set_result(None)
 
-        self._interrupt = lambda: loop.call_soon_threadsafe(task.cancel)
+        self._interrupt = lambda: loop.call_soon_threadsafe(on_sigterm or task.cancel)
         if self._killed:
-            task.cancel()
+            self._interrupt()
         threading.Thread(target=run_loop, daemon=True).start()
         try:
             done.result()
         finally:
-            self._interrupt()
+            loop.call_soon_threadsafe(task.cancel)
             done.result()
             self._interrupt = None
             loop.close()
@@ -189,7 +232,7 @@ class IPUBaseOperator(BaseOperator):
         """Waits here, or defers. `execute_complete` then gets the outcome, and what is `carried`."""
         from airflow_ipu.runtime.follow import follow_unless_deferred
 
-        outcome = self._run(follow_unless_deferred, self._clusters, wait, self._task_log, None, self.deferrable)
+        outcome = self._run(follow_unless_deferred, self._clusters, wait, self._task_log, None, self._defers)
         return self._defer_if_waiting(context, outcome or wait, **carried)
 
     def _defer_if_waiting(self, context: Any, next_step: Wait | Outcome, **carried: Any) -> Outcome:

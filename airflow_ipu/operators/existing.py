@@ -10,6 +10,7 @@ from pydantic import Field
 
 from airflow_ipu.exceptions import IPUJobDeletedError, IPUSpecError, error_for
 from airflow_ipu.operators.base import IPUBaseOperator, outcome_in
+from airflow_ipu.spec.naming import SERVICE_LABEL, owner_of
 from airflow_ipu.spec.options import Timeouts
 from airflow_ipu.spec.validation import Budget, InvalidSpec, Options, plain_data
 
@@ -126,8 +127,14 @@ class IPUDeleteOperator(_ExistingJobOperator):
         self._checked(outcome_in(event))
 
     async def _delete(self, account: Account) -> JobRef | None:
-        from airflow_ipu.runtime import removal
+        from airflow_ipu.runtime import removal, services
 
         job, status = await self._locate(self.job)
         self.log.info("Deleting %s" if status else "%s has already gone", job)
-        return await removal.remove(await self._clusters.get(job.conn_id), job, account)
+        cluster = await self._clusters.get(job.conn_id)
+        owner = owner_of(status.metadata) if status else None
+        if status and owner and SERVICE_LABEL in status.metadata:
+            # Once the Service has gone, nothing would show that a replacement which was cut short has left these.
+            for version in await services.displaced(cluster, job, status.metadata[SERVICE_LABEL], owner.installation):
+                await removal.delete(cluster, version, account=account)
+        return await removal.remove(cluster, job, account)

@@ -1,25 +1,33 @@
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from airflow_ipu.exceptions import IPUClusterError
 from airflow_ipu.integration import lookups, settings
 from airflow_ipu.operators.base import IPUBaseOperator
 
 if TYPE_CHECKING:
     from airflow_ipu.admin.reaper import Finding
     from airflow_ipu.lifecycle.ownership import TaskFacts
-    from airflow_ipu.spec.naming import TaskRef
+    from airflow_ipu.spec.naming import TaskKey, TaskRef
 
 
-def _look_up(task: TaskRef) -> TaskFacts | None:
+def _look_up(tasks: Collection[TaskRef]) -> dict[TaskKey, TaskFacts]:
     from airflow_ipu.lifecycle.ownership import TaskFacts
 
-    exists, state = lookups.task_state(task)
-    return TaskFacts(state, lookups.run_state(task)) if exists else None
+    found = {}
+    for task in tasks:
+        exists, state = lookups.task_state(task)
+        if exists:
+            found[task.key] = TaskFacts(state, lookups.run_state(task))
+    return found
 
 
 class IPUReapOperator(IPUBaseOperator):
     """Deletes jobs whose task has ended, and services past their `max_lifetime`. Returns their names.
+
+    The API server does so by itself. This is for a namespace that it cannot sweep.
 
     :param dry_run: Only say what would be deleted.
     """
@@ -30,24 +38,27 @@ class IPUReapOperator(IPUBaseOperator):
         self.only_report = dry_run
 
     def execute(self, context: Any) -> list[str]:
-        from airflow_ipu.admin.reaper import account_for, reap, reap_records
+        from airflow_ipu.admin.reaper import Reaper
+        from airflow_ipu.admin.records import reap_records
+        from airflow_ipu.admin.sweeper import reap_on_request
         from airflow_ipu.integration import telemetry
-        from airflow_ipu.integration.store import VARIABLES
+        from airflow_ipu.integration.store import TaskVariables
         from airflow_ipu.lifecycle.records import JobRef
 
-        installation = settings.installation()
+        installation, variables = settings.installation(), TaskVariables()
 
         async def work() -> list[Finding]:
             cluster = await self._clusters.get(self._conn_id)
             place = JobRef(conn_id=self._conn_id, namespace=await cluster.namespace(self.namespace))
-            return await reap(cluster, place, installation, _look_up, self.only_report)
+            return await reap_on_request(Reaper(cluster, place, installation, _look_up), variables, self.only_report)
 
         findings = self._run(work)
-        account_for(findings, VARIABLES)
         for finding in findings:
             self.log.info("%s", finding.line(self.only_report))
-        for line in reap_records(VARIABLES, _look_up, self.only_report):
+        for line in reap_records(variables, _look_up, self.only_report):
             self.log.info("%s", line)
-        names = [finding.job.name for finding in findings if finding.orphan]
+        names = [finding.job.name for finding in findings if finding.is_deleted]
         telemetry.record_reaped(0 if self.only_report else len(names))
+        if refused := [finding.line() for finding in findings if finding.refusal]:
+            raise IPUClusterError("\n".join(refused))
         return names

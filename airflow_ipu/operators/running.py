@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from airflow_ipu import links
-from airflow_ipu.exceptions import IPUInterruptedError, IPUSpecError
+from airflow_ipu.exceptions import IPUSpecError
 from airflow_ipu.integration import compat
 from airflow_ipu.lifecycle.records import LARGE_RESULT, Outcome
 from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
@@ -124,14 +124,6 @@ class IPURunOperator(IPUBaseOperator):
     def execute_complete(self, context: Any, event: dict[str, str]) -> Any:
         return self._advance(context, outcome_in(event))
 
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
-        with self._collecting_from_triggers(context):
-            if next_method == "execute_complete":
-                return super().resume_execution(next_method, next_kwargs, context)
-            # The trigger crashed. The job is not at fault, so it is treated as after a drain.
-            with self._stopping_on_error(self._worker(context)):
-                return super().resume_execution(next_method, next_kwargs, context)
-
     def _advance(self, context: Any, resumed: Outcome | None) -> Any:
         worker = self._worker(context)
         with self._stopping_on_error(worker):
@@ -140,9 +132,9 @@ class IPURunOperator(IPUBaseOperator):
                 self.log.warning("%s", warning)
             if worker.plan.choices[0].folders:
                 self._link(context, links.TensorBoardLink.xcom_key, links.tensorboard_url(worker.ledger.owner.folder))
-            next_step = self._run(worker.run, resumed)
+            next_step = self._run(worker.run, resumed, on_sigterm=worker.on_sigterm)
             if self._killed and not isinstance(next_step, Outcome):
-                raise IPUInterruptedError("The task was stopped while it was submitting its job.")
+                self._run(worker.hand_over_or_stop, on_sigterm=worker.on_sigterm)
         ledger = worker.ledger
         if ledger.job and (submitted := ledger.submitted):
             self._facts = ledger.job.whereabouts() | submitted.folders | ({"url": ledger.url} if ledger.url else {})
@@ -175,13 +167,15 @@ class IPURunOperator(IPUBaseOperator):
         return self._publish(context, self._facts | {"result": self._result(outcome.values())})
 
     def _worker(self, context: Any) -> Worker:
-        from airflow_ipu.integration import telemetry
+        from airflow_ipu.integration import health, telemetry
         from airflow_ipu.lifecycle.ledger import begin_try
+        from airflow_ipu.operators.teardown import teardown_of
         from airflow_ipu.runtime.worker import Worker
 
         owner, store, saved = self._open_store(context)
         ledger = begin_try(saved, owner, self._deadline(), time.time())
         plan = self._plan_for(ledger, context)
+        plan.teardown = teardown_of(self)
         record = functools.partial(telemetry.record_job, owner, labels=plan.options.labels)
         return Worker(
             ledger,
@@ -189,10 +183,11 @@ class IPURunOperator(IPUBaseOperator):
             store,
             self._clusters,
             self._task_log,
-            self.deferrable,
+            self._deferring,
             redact=compat.redact,
             on_job_ended=record,
             is_sensitive=compat.is_sensitive,
+            has_triggerer=health.has_triggerer,
         )
 
     def _plan_for(self, ledger: Ledger, context: Any) -> Plan:
@@ -222,7 +217,7 @@ class IPURunOperator(IPUBaseOperator):
             try:
                 self._run(worker.stop, isinstance(error, compat.AirflowTaskTimeout))
             except Exception as problem:
-                self.log.warning("Could not clean up; `airflow-ipu reap` will: %s", problem)
+                self.log.warning("Could not clean up, so that is left to the reaper: %s", problem)
             raise
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from airflow_ipu.lifecycle.history import History, history_from
 from airflow_ipu.lifecycle.records import Failure, JobRef
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE, Capacity, VipuProxy
 from airflow_ipu.spec.naming import JOB_LABEL
+
+API_VERSIONS = {"Lease": "coordination.k8s.io/v1"}
 
 
 class NoConnection(CredentialsError):
@@ -58,7 +61,7 @@ def _root_of(api_version: str) -> str:
 
 
 def collection(namespace: str, kind: str) -> str:
-    root = _root_of(KINDS[kind].api_version if kind in KINDS else "v1")
+    root = _root_of(KINDS[kind].api_version if kind in KINDS else API_VERSIONS.get(kind, "v1"))
     return f"{root}/namespaces/{quote(namespace, safe='')}/{kind.lower()}s"
 
 
@@ -89,9 +92,21 @@ class Cluster:
         self.client = Client(config.source, config.patience)
         self.vipu = VipuProxy(self.client, config.vipu_url, config.vipu_service)
         self._turn = asyncio.Lock()
+        self._first_contact: asyncio.Task[Any] | None = None
 
     async def close(self) -> None:
+        if self._first_contact:
+            self._first_contact.cancel()
         await self.client.close()
+
+    async def check_reachable(self, patience: float) -> None:
+        """Raises if the cluster has never answered, and does not now. All callers share one request."""
+        task = self._first_contact
+        if task is None or (task.done() and task.exception()):
+            asking = self.client.request("GET", "/version", patience=patience)
+            task = self._first_contact = asyncio.create_task(asking, context=contextvars.Context())
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(task)
 
     async def take_turn(self) -> None:
         """A new list wakes every wait at once. This lets one of them go on in each turn of the event loop."""

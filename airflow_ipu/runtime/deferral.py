@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle import waits
 from airflow_ipu.lifecycle.history import History
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts, is_kept
-from airflow_ipu.lifecycle.records import Outcome
+from airflow_ipu.lifecycle.records import Failure, Outcome
 from airflow_ipu.lifecycle.transcript import Recorder, Transcript
 from airflow_ipu.lifecycle.usage import merged
 from airflow_ipu.runtime import accounting, removal, tickets
-from airflow_ipu.runtime.cluster import Clusters, path_of
+from airflow_ipu.runtime.cluster import Clusters, explain, path_of
 from airflow_ipu.runtime.follow import follow
+from airflow_ipu.runtime.health import HealthWatch
 from airflow_ipu.runtime.saver import HistorySaver
 from airflow_ipu.runtime.store import Store
 from airflow_ipu.runtime.story import TaskLog
 
 # The worker deletes the job too, so the trigger does not wait out an outage for it.
 DELETE_SECONDS = 5
+FIRST_CONTACT_SECONDS = 60
 
 
 @dataclass
@@ -34,23 +38,47 @@ class Deferral:
     on_resuming: Callable[[float], Awaitable[None]] | None = None
     _history: History | None = None
 
+    async def run_until_resumable(
+        self, clusters: Clusters, health: HealthWatch, deferred_at: float, heartbeats: int
+    ) -> Outcome:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(health.await_scheduler(deferred_at, heartbeats))
+            outcome = await self.run(clusters)
+            await self.log.drain()
+        await health.await_api(self.log.say)
+        return outcome
+
     async def run(self, clusters: Clusters) -> Outcome:
         """Returns the outcome as it goes into the trigger's event."""
         wait = self.wait
         if not isinstance(wait, waits.RunWait):
-            return await follow(clusters, wait, self.log)
+            return await self._out_of_reach(clusters) or await follow(clusters, wait, self.log)
         history, recorder = await self._load(wait)
         self._history = history
+        if not (history.uid or history.job_name) and (outcome := await self._out_of_reach(clusters)):
+            return outcome
         with HistorySaver(self.store, history, recorder, self.log.flush) as saver:
             say, show = (_recording(recorder, write) for write in (self.log.say, self.log.show or self.log.say))
             log = replace(self.log, say=say, show=show, on_story=saver.save_soon, on_output=saver.save_later)
             outcome = await follow(clusters, wait, log, history)
             await saver.save_now()
+        if outcome.failure and outcome.failure.reason == "Deleted" and not (history.uid or history.job_name):
+            # With another default cluster than the worker's, every job would seem to have been deleted.
+            return Outcome(goal=wait.goal, failure=Failure(code="cluster", message=f"It does not find {wait.job}."))
         if isinstance(wait, waits.OwnerWait) and _leads_to_deletion(wait, outcome):
             await self._hand_over_and_delete(clusters, wait, outcome)
         with contextlib.suppress(Exception):
             return await self.store.for_event(outcome)
         return outcome
+
+    async def _out_of_reach(self, clusters: Clusters) -> Outcome | None:
+        """The worker has just reached the cluster. A triggerer that never does must not take that for an outage."""
+        try:
+            if self.wait.connection:
+                await (await clusters.get(self.wait.connection)).check_reachable(FIRST_CONTACT_SECONDS)
+        except KubeError as error:
+            return Outcome(goal=self.wait.goal, failure=Failure(code="cluster", message=explain(error)))
+        return None
 
     async def _load(self, wait: waits.RunWait) -> tuple[History, Recorder]:
         try:

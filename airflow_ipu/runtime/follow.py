@@ -17,12 +17,12 @@ from airflow_ipu.lifecycle.history import History, PodRun
 from airflow_ipu.lifecycle.instances import Instance, Instances
 from airflow_ipu.lifecycle.output import result_of
 from airflow_ipu.lifecycle.pending import Pending, Reached, Verdict
-from airflow_ipu.lifecycle.records import LARGE_RESULT, NO_CONNECTION, Failure, Outcome
+from airflow_ipu.lifecycle.records import LARGE_RESULT, Failure, Outcome
 from airflow_ipu.lifecycle.rules import LINES_SHOWN, diagnose
 from airflow_ipu.lifecycle.verdict import assess, went_wrong
 from airflow_ipu.runtime.capacity import await_capacity
 from airflow_ipu.runtime.checker import LogChecker
-from airflow_ipu.runtime.cluster import Cluster, Clusters, NoConnection, explain
+from airflow_ipu.runtime.cluster import Cluster, Clusters, explain
 from airflow_ipu.runtime.monitor import Monitor
 from airflow_ipu.runtime.observer import Observer
 from airflow_ipu.runtime.podlog import PodLog
@@ -49,8 +49,7 @@ async def follow(clusters: Clusters, wait: waits.Wait, log: TaskLog, history: Hi
         assert isinstance(wait, waits.JobWait)
         return await follow_job(await clusters.get(wait.job.conn_id), wait, log, history)
     except KubeError as error:
-        reason = NO_CONNECTION if isinstance(error, NoConnection) else None
-        return Outcome(goal=wait.goal, failure=Failure(code="cluster", message=explain(error), reason=reason))
+        return Outcome(goal=wait.goal, failure=Failure(code="cluster", message=explain(error)))
 
 
 async def follow_job(cluster: Cluster, wait: waits.JobWait, log: TaskLog, history: History | None = None) -> Outcome:
@@ -235,6 +234,7 @@ class _Follower:
             outcome.usage.times.going_on = None
         outcome.ended_at = (end_of(instances) if isinstance(verdict, Reached) else None) or now
         outcome.restarts = instances.restarts
+        outcome.infra_restarts = instances.infra_restarts
         outcome.waited = max((history.admitted_at or now) - job.created_at, 0)
         outcome.ran = max(now - (history.admitted_at or now), 0)
         outcome.ipu_seconds = round(outcome.ran * job.devices * job.instances, 3)

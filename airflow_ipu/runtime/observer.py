@@ -46,6 +46,7 @@ class Observer:
             informer.on_gap.add(self._on_gap)
             await informer.listed()
         self._jobs.add_listener(ref.name, self._on_job)
+        self.needs_fresh_read = self._lacks_an_instance()
         if self.job is None and isinstance(self._wait, waits.JobGone) and ref.uid:
             self._see_job(JobStatus(kind, ref.name, ref.uid, created_at=0, metadata={}), exists=False)
 
@@ -65,7 +66,14 @@ class Observer:
         if self.job:
             unlisted = any(not self._history.pods[uid].gone for uid in self._unlisted_pods(self.job))
             self.needs_fresh_read |= unlisted or (self.exists and not self._jobs.get(self.job.name))
+            self.needs_fresh_read |= self._lacks_an_instance()
         self.changed.set()
+
+    def _lacks_an_instance(self) -> bool:
+        """Its pod may have come and gone while nothing watched, and the controller may never make another."""
+        if self.job is None or not self._history.pods or not isinstance(self._wait, waits.RunWait):
+            return False
+        return not all(instance.latest for instance in Instances(self.job, self._history))
 
     def _unlisted_pods(self, job: JobStatus) -> set[str]:
         listed = {each.pod.uid for key in (job.uid, job.name) for each in self._pods.get(key) if each.pod}
@@ -172,15 +180,16 @@ class Observer:
         too_few = self.job.ended and not all(instance.succeeded for instance in instances)
         return (
             too_few
+            or self._lacks_an_instance()
             or self.job.restart_count >= max(instances.attempts, 1)
             or any(pod.vanished for pod in instances.latest)
         )
 
     async def _read_events(self, job: JobStatus) -> None:
         path, events, history = collection(self._wait.job.namespace, "Event"), [], self._history
-        # Events are a help, not a need: they expire, and we may not be allowed to read them.
+        # We may not be allowed to read them. A start that is read after the stops shows that none of those had expired.
         with contextlib.suppress(ApiError):
-            for reason in ("Started", "Killing"):
+            for reason in ("Killing", "Started"):
                 found = self._cluster.client.items(path, fieldSelector=f"reason={reason}")
                 events += [each async for each in found if each["involvedObject"].get("name", "").startswith(job.name)]
         for pod in pods_from_events(events, job):
@@ -195,3 +204,4 @@ class Observer:
                 successors = [each.created_at for each in role if each.created_at > run.created_at]
                 history.see_absent(pod.uid, min([time.time(), *successors]))
                 run.log_read = True
+            history.pods[pod.uid].was_left_alone = history.pods[pod.uid].vanished and not pod.stop_asked_at

@@ -23,10 +23,13 @@ async def delete(
     if (status := await cluster.find(job, patience)) is None:
         return None
     usage = await accounting.look(cluster, job, status) if account else None
+    service = status.metadata.get(SERVICE_LABEL)
+    if service and not (services.is_published(status) or status.deleting_since):
+        await services.rule_out(cluster, job, service, patience)
     if not status.deleting_since:
         await cluster.client.delete(path_of(job), status.uid, patience)
     usage = usage and usage.released(time.time())
-    if service := status.metadata.get(SERVICE_LABEL):
+    if service:
         await services.remove(cluster, job, service, patience)
     if account and usage and usage.owner:
         with contextlib.suppress(Exception):
@@ -49,8 +52,16 @@ async def delete_if_orphan(
     if (owner := owner_of(status.metadata)) and owner.try_number > asking_try:
         return f"Leaving {job}: a later try has made it"
     orphan, why = is_orphan(status, task, time.time())
+    job = job.beside(job.name, status.uid)
+    if (
+        orphan
+        and not services.is_published(status)
+        and await services.version_in_service(cluster, job, status, patience) == job.name
+    ):
+        await services.finish_publishing(cluster, job, status)
+        return f"Leaving {job}: it is serving already"
     if orphan:
-        await delete(cluster, job.beside(job.name, status.uid), patience, account)
+        await delete(cluster, job, patience, account)
     return f"Deleted {job}: {why}" if orphan else f"Leaving {job}: {why}"
 
 

@@ -7,6 +7,7 @@ import time
 from urllib.parse import quote
 
 from airflow_ipu.kinds import KINDS
+from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.lifecycle.actions import Released
@@ -18,7 +19,9 @@ from airflow_ipu.runtime.story import TaskLog
 from airflow_ipu.spec.naming import (
     INSTALLATION_LABEL,
     JOB_LABEL,
+    MAX_LIFETIME_ANNOTATION,
     RETAINED_ANNOTATION,
+    RULED_OUT_ANNOTATION,
     SERVICE_LABEL,
     installation_label,
 )
@@ -58,10 +61,32 @@ async def publish(
     name = serving.name or job.name
     if (service := await _switch(cluster, job, name, serving.port, installation)) is None:
         return Failure(code="deleted", message=f"{job} was deleted by someone else.")
-    until = None if serving.max_lifetime is None else time.time() + serving.max_lifetime
-    await cluster.annotate(job, retention("service", until))
+    await _mark_published(cluster, job, serving.max_lifetime)
     log.say(f"Serving at {url_of(service)}")
-    return Released(url_of(service), await _displaced(cluster, job, name, installation))
+    return Released(url_of(service), await displaced(cluster, job, name, installation))
+
+
+async def _mark_published(cluster: Cluster, job: JobRef, max_lifetime: float | None) -> None:
+    until = None if max_lifetime is None else time.time() + max_lifetime
+    await cluster.annotate(job, retention("service", until))
+
+
+def is_published(status: JobStatus) -> bool:
+    return status.metadata.get(RETAINED_ANNOTATION) == "service"
+
+
+async def version_in_service(
+    cluster: Cluster, job: JobRef, status: JobStatus, patience: float | None = None
+) -> str | None:
+    """The name of the job that this job's Service points at."""
+    name = status.metadata.get(SERVICE_LABEL)
+    return job_behind(await find(cluster, job.namespace, name, patience)) if name else None
+
+
+async def finish_publishing(cluster: Cluster, job: JobRef, status: JobStatus) -> None:
+    """For a job whose worker switched the Service to it, and died before it could mark the job."""
+    max_lifetime = status.metadata.get(MAX_LIFETIME_ANNOTATION, "")
+    await _mark_published(cluster, job, int(max_lifetime) if max_lifetime.isdecimal() else None)
 
 
 async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installation: str) -> Json | None:
@@ -74,10 +99,11 @@ async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installat
     spec = {"selector": {JOB_LABEL: job.name}, "ports": [{"name": "http", "port": port, "targetPort": port}]}
     while True:
         service, status = await find_own(cluster, job.namespace, name, installation), await cluster.find(job)
-        if status is None or status.deleting_since:
+        ruled_out = service["metadata"].get("annotations", {}).get(RULED_OUT_ANNOTATION) if service else None
+        if status is None or status.deleting_since or ruled_out == job.name:
             return None
         # A job is switched to only once. If the Service has moved on since, another run is about to delete the job.
-        if service and status.metadata.get(RETAINED_ANNOTATION) == "service":
+        if service and is_published(status):
             return service
         try:
             if service is None:
@@ -90,17 +116,29 @@ async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installat
                 raise
 
 
-async def _displaced(cluster: Cluster, job: JobRef, name: str, installation: str) -> list[JobRef]:
+async def displaced(cluster: Cluster, job: JobRef, name: str, installation: str) -> list[JobRef]:
     """The versions that have been published, and that the Service has left. Of two runs at once, `job` may be one."""
     published = []
     for kind in KINDS:
         like = job.model_copy(update={"kind": kind})
         for status in await cluster.labelled(like, f"{SERVICE_LABEL}={name}"):
-            if owner_in(status, installation) and status.metadata.get(RETAINED_ANNOTATION) == "service":
+            if owner_in(status, installation) and is_published(status):
                 published.append(like.beside(status.name, status.uid))
     # Read last: each of those was switched to before it was annotated, so none of them can be switched to later.
     current = job_behind(await find(cluster, job.namespace, name))
     return [version for version in published if current not in (None, version.name)]
+
+
+async def rule_out(cluster: Cluster, job: JobRef, name: str, patience: float | None = None) -> None:
+    """Before an unpublished job is deleted. A frozen worker could otherwise wake, and switch the Service to it."""
+    try:
+        service = await find(cluster, job.namespace, name, patience)
+        if service and INSTALLATION_LABEL in service["metadata"].get("labels", {}):
+            body = {"metadata": {"annotations": {RULED_OUT_ANNOTATION: job.name}}}
+            await cluster.client.find("PATCH", _path(job.namespace, name), body, patience)
+    except ApiError as error:
+        if error.status != 403:  # A triggerer may not, and need not: no worker is at work on a deferred task.
+            raise
 
 
 async def remove(cluster: Cluster, job: JobRef, name: str, patience: float | None = None) -> None:

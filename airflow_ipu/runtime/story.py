@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from airflow_ipu.lifecycle import waits
@@ -26,6 +27,7 @@ class TaskLog:
     show: Callable[[str], None] | None = None
     flush: Callable[[], None] = lambda: None
     take_pause: Callable[[], float] = lambda: 0
+    drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
 
     def tell(self, story: list[Moment], stage: Stage, text: str, at: float | None = None) -> None:
         text = as_text(" ".join(text.splitlines()))

@@ -18,7 +18,7 @@ from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.runtime import services
 from airflow_ipu.runtime.cluster import Cluster, collection, explain, owner_reference
 from airflow_ipu.spec.masking import Redact, masked, secrets_of
-from airflow_ipu.spec.naming import RETAINED_ANNOTATION, TASK_LABEL, Owner
+from airflow_ipu.spec.naming import TASK_LABEL, Owner
 from airflow_ipu.spec.validation import InvalidSpec
 
 
@@ -28,15 +28,18 @@ async def prepare(cluster: Cluster, choice: Choice, plan: Plan, ledger: Ledger) 
     owner, namespace = ledger.owner, await cluster.namespace(choice.namespace)
     name = owner.job_name(plan.readable_name, ledger.submissions)
     job, leftovers = JobRef(conn_id=choice.conn_id, namespace=namespace, name=name, kind=choice.kind.name), []
-    if service := plan.serving and plan.serving.name:
-        await services.find_own(cluster, namespace, service, owner.installation)
+    service, in_service = plan.serving and plan.serving.name, None
+    if service:
+        in_service = services.job_behind(await services.find_own(cluster, namespace, service, owner.installation))
     for status in await cluster.labelled(job, f"{TASK_LABEL}={owner.task_key}"):
         its_owner = owner_in(status, owner.installation)
         if status.name == name:
             is_left_over = its_owner and (status.deleting_since or not owner.continues(its_owner))
         else:
             # A named service keeps serving until its successor is ready.
-            is_left_over = its_owner and not (service and status.metadata.get(RETAINED_ANNOTATION) == "service")
+            is_left_over = its_owner and not (service and (services.is_published(status) or status.name == in_service))
+        if status.name == in_service and not (is_left_over or services.is_published(status)):
+            await services.finish_publishing(cluster, job.beside(status.name, status.uid), status)
         if is_left_over:
             leftovers.append(job.beside(status.name, status.uid))
     return actions.Prepared(job, leftovers)

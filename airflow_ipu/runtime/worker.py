@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import KubeError
@@ -18,9 +19,9 @@ from airflow_ipu.lifecycle.ledger import Ledger
 from airflow_ipu.lifecycle.ownership import TaskFacts, retention
 from airflow_ipu.lifecycle.phases import Step, advance
 from airflow_ipu.lifecycle.plan import Choice, Plan, Purpose
-from airflow_ipu.lifecycle.records import NO_CONNECTION, Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
 from airflow_ipu.lifecycle.usage import JobUsage, merged
-from airflow_ipu.runtime import accounting, code, existing, queue, removal, services, submit, tickets
+from airflow_ipu.runtime import accounting, code, existing, queue, removal, services, submit, sweeps, tickets
 from airflow_ipu.runtime.cluster import Cluster, Clusters
 from airflow_ipu.runtime.follow import follow, follow_unless_deferred
 from airflow_ipu.runtime.git import FetchFailed
@@ -40,6 +41,19 @@ class Superseded(Exception):
     """Airflow no longer counts this try as the one that is running."""
 
 
+class Stopped(Exception):
+    """The worker was told to stop, and the try ends with it."""
+
+
+class Deferring(Enum):
+    """Whether a task leaves its long waits to the triggerer."""
+
+    ALWAYS = auto()
+    # It waits on its worker. If that is drained, deferring is better than losing the job.
+    IF_DRAINED = auto()
+    NEVER = auto()
+
+
 @dataclass
 class Worker:
     ledger: Ledger
@@ -47,22 +61,57 @@ class Worker:
     store: Store
     clusters: Clusters
     log: TaskLog
-    deferrable: bool
+    deferring: Deferring
     redact: Redact = str
     on_job_ended: Callable[[Outcome, Sequel], None] = lambda outcome, sequel: None
     is_sensitive: NameTest = lambda name: False
+    has_triggerer: Callable[[], Awaitable[bool]] = lambda: asyncio.sleep(0, True)
     _saved: Ledger | None = None
     _history: History | None = None
+    _sigterm: asyncio.Event = field(default_factory=asyncio.Event)
+    # The wait that is being seen through on this worker.
+    _waiting: asyncio.Timeout | None = None
+    _has_checked_sweeps: bool = False
+
+    def on_sigterm(self) -> None:
+        self._sigterm.set()
 
     async def run(self, resumed: Outcome | None = None) -> waits.Wait | Outcome:
         """Takes the outcome of a deferred wait. Returns the next wait to defer, or the task's own outcome."""
+        steps, sigterm = asyncio.create_task(self._take_steps(resumed)), asyncio.create_task(self._sigterm.wait())
+        try:
+            await asyncio.wait([steps, sigterm], return_when=asyncio.FIRST_COMPLETED)
+            if not steps.done():
+                await self.hand_over_or_stop()
+            return await steps
+        finally:
+            steps.cancel()
+            sigterm.cancel()
+            await asyncio.gather(steps, sigterm, return_exceptions=True)
+
+    async def hand_over_or_stop(self) -> None:
+        """After a SIGTERM, which Airflow sends to a drained worker as to a cancelled task. Raises to end the try."""
+        may_defer = self.deferring is not Deferring.NEVER and await self._is_current(await self.store.task_facts())
+        if not (may_defer and (self.deferring is Deferring.ALWAYS or await self.has_triggerer())):
+            raise Stopped("The worker was told to stop.")
+        if self.deferring is Deferring.IF_DRAINED:
+            self.log.say("The worker is being drained, so the task goes on in the triggerer")
+        self.deferring = Deferring.ALWAYS
+        if self._waiting:
+            self._waiting.reschedule(0)
+
+    async def _take_steps(self, resumed: Outcome | None) -> waits.Wait | Outcome:
         if not resumed and self.ledger.owner.try_number > 1 and self.plan.purpose is not Purpose.SENSE:
             await self.store.show_manifests()
-        event: Event | None = await self._resume(await self.store.from_event(resumed)) if resumed else None
+        event: Event | None = (
+            await self._wait_ended(await self._looked_again(await self.store.from_event(resumed))) if resumed else None
+        )
         while True:
             action = await self._record(advance(self.ledger, event, self.plan, time.time()))
             if isinstance(action, Outcome):
                 return action
+            if isinstance(action, waits.OwnerWait) or (resumed and self.plan.purpose is not Purpose.SENSE):
+                await self._check_sweeps()
             try:
                 event = await self._perform(action)
             except InvalidSpec as error:
@@ -103,6 +152,14 @@ class Worker:
             failure = Failure(code="deadline", message="The task's execution_timeout passed.")
             await self._record(advance(ledger, failure, self.plan, time.time()))
 
+    async def _check_sweeps(self) -> None:
+        job = self.ledger.job
+        if job and not self._has_checked_sweeps:
+            self._has_checked_sweeps = True
+            with contextlib.suppress(Exception):
+                if warning := await sweeps.warning_about_sweeps(self.store.airflow, job):
+                    self.log.say(warning)
+
     async def _is_current(self, facts: TaskFacts) -> bool:
         """A worker that was frozen may wake to find its task running, but in the next try."""
         saved = await self.store.load_ledger() if facts.state == "running" else None
@@ -113,12 +170,12 @@ class Worker:
             raise Superseded("The task was stopped, or has gone on in another try.")
 
     async def _record(self, step: Step) -> actions.Action:
-        self.ledger = step.ledger
         for moment in step.news:
-            self.log.tell(self.ledger.story, moment.stage, moment.text, moment.at)
-        if self.ledger != self._saved:
-            await self.store.save_ledger(self.ledger)
-            self._saved = self.ledger
+            self.log.tell(step.ledger.story, moment.stage, moment.text, moment.at)
+        if step.ledger != self._saved:
+            await self.store.save_ledger(step.ledger)
+        # Only now, so that a try which Airflow has given up on does not clean up by what it could not save.
+        self.ledger = self._saved = step.ledger
         if step.ending:
             self.on_job_ended(*step.ending)
         return step.action
@@ -127,7 +184,10 @@ class Worker:
         """None for a wait that is left to the triggerer."""
         match action:
             case actions.Prepare(choice):
-                return await submit.prepare(await self.clusters.get(choice.conn_id), choice, self.plan, self.ledger)
+                prepared = await submit.prepare(await self.clusters.get(choice.conn_id), choice, self.plan, self.ledger)
+                if prepared.leftovers:  # To a worker that was frozen, a later try's job looks like one.
+                    await self._check_current()
+                return prepared
             case actions.Pack(job, choice):
                 return await self._pack(job, choice)
             case actions.Create(job, choice):
@@ -201,6 +261,7 @@ class Worker:
             )
         if archive:
             await code.check_may_send(cluster, job.namespace)
+        await sweeps.record_namespace(self.store.airflow, job, cluster.config.is_defined)
         body = self.plan.submission(choice, job.name, self.ledger, self.redact)
         # First, so that a job that the cluster refuses can be seen too.
         await self.store.save_manifest(
@@ -239,27 +300,36 @@ class Worker:
         return deleted
 
     async def _wait(self, wait: waits.Wait) -> actions.WaitEnded | None:
-        earlier = self.ledger.history
-        is_same_job = earlier and isinstance(wait, waits.RunWait) and earlier.uid == wait.job.uid
-        history = self._history = earlier.model_copy(deep=True) if earlier and is_same_job else History()
+        if self.deferring is Deferring.ALWAYS and isinstance(wait, waits.RunWait):
+            return None
+        history = self._history = await self._history_for(wait)
+        # Asked again, since the worker may have been drained meanwhile.
+        is_deferred = self.deferring is Deferring.ALWAYS
+        outcome = None
         with HistorySaver(self.store, history) as saver:
-            # Only the UI reads this copy, so it is saved with news and progress, and not with every line.
+            # Mostly the UI reads this copy, so it is saved with news and progress, and not with every line.
             saving = TaskLog(self.log.say, on_story=saver.save_soon, on_progress=saver.save_later)
             log = saving if isinstance(wait, waits.RunWait) else self.log
-            outcome = await follow_unless_deferred(self.clusters, wait, log, history, self.deferrable)
-        if outcome:  # The worker may have been frozen meanwhile.
-            await self._check_current()
-        return await self._wait_ended(outcome, history) if outcome else None
-
-    async def _resume(self, outcome: Outcome) -> actions.WaitEnded | None:
-        if outcome.failure and outcome.failure.reason == NO_CONNECTION:
-            self.log.say(f"Warning: {outcome.failure.message} This task waits on its worker instead")
-            self.deferrable = False
-            if self.ledger.job and self.ledger.phase == "running":
-                self.ledger.history = await self.store.load_history(self.ledger.job)
-                self.ledger.history.uid = self.ledger.job.uid
+            try:
+                async with asyncio.timeout(None) as self._waiting:
+                    outcome = await follow_unless_deferred(self.clusters, wait, log, history, is_deferred)
+            except TimeoutError:
+                if isinstance(wait, waits.RunWait):
+                    await saver.save_now()
+            finally:
+                self._waiting = None
+        if outcome is None:
             return None
-        return await self._wait_ended(await self._looked_again(outcome))
+        await self._check_current()  # The worker may have been frozen meanwhile.
+        return await self._wait_ended(outcome, history)
+
+    async def _history_for(self, wait: waits.Wait) -> History:
+        """What an earlier poke has seen of the job, or a trigger that could not go on."""
+        if not isinstance(wait, waits.RunWait):
+            return History()
+        if self.ledger.history and self.ledger.history.uid == wait.job.uid:
+            return self.ledger.history.model_copy(deep=True)
+        return await self.store.load_history(wait.job)
 
     async def _looked_again(self, outcome: Outcome) -> Outcome:
         """A job that its trigger gave up on, and could not delete, may have finished while the task was queued."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from airflow.sdk import BaseOperator, BaseSensorOperator, PokeReturnValue
+from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUInterruptedError, error_for
 from airflow_ipu.integration import compat
@@ -18,18 +18,13 @@ class IPUBaseSensor(IPUBaseOperator, BaseSensorOperator):
     ui_color = "#ffeee9"
 
     def execute(self, context: Any) -> Any:
-        if self.reschedule and not self.deferrable:
+        if self.reschedule and not self._defers:
             return super().execute(context)
         deadline = min(time.time() + self.timeout, self._deadline() or float("inf"))
         return self._softly(self._sense, context, deadline)
 
     def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
         return self._softly(self._resume, context, outcome_in(event), found)
-
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
-        # Under soft_fail, Airflow's sensor would make a skip of any error, where `_softly` has already chosen.
-        base = BaseOperator if next_method == "execute_complete" else BaseSensorOperator
-        return base.resume_execution(self, next_method, next_kwargs, context)
 
     def poke(self, context: Any) -> PokeReturnValue:
         def look() -> PokeReturnValue:

@@ -93,16 +93,17 @@ class IPUJobSensor(_JobSensor):
 
         owner, store, saved = self._open_store(context)
         job = self._run(self._job_ref, found)
-        with self._collecting_from_triggers(context):
-            return self._advance(context, resume_sensing(saved, owner, job, time.time()), store, outcome)
+        return self._advance(context, resume_sensing(saved, owner, job, time.time()), store, outcome)
 
     def _advance(self, context: Any, ledger: Ledger, store: Store, resumed: Outcome | None) -> Any:
+        from airflow_ipu.integration import health
         from airflow_ipu.lifecycle.plan import plan_to_sense
         from airflow_ipu.runtime.worker import Worker
 
         plan = plan_to_sense(self._validated(RunOptions))
-        worker = Worker(ledger, plan, store, self._clusters, self._task_log, self.deferrable)
-        next_step = self._run(worker.run, resumed)
+        worker = Worker(ledger, plan, store, self._clusters, self._task_log, self._deferring)
+        worker.has_triggerer = health.has_triggerer
+        next_step = self._run(worker.run, resumed, on_sigterm=worker.on_sigterm)
         assert worker.ledger.job
         found = worker.ledger.job.whereabouts()
         if worker.ledger.outcome:

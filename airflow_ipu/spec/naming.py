@@ -7,7 +7,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -29,6 +29,11 @@ KEEP_FOR_ANNOTATION = PREFIX + "keep-for"
 RETAINED_ANNOTATION = PREFIX + "held"
 Retained = Literal["kept", "detached", "service", "debug"]
 EXPIRES_ANNOTATION = PREFIX + "expires"
+MAX_LIFETIME_ANNOTATION = PREFIX + "max-lifetime"
+# On a Service: the last job that was deleted before it could be switched to.
+RULED_OUT_ANNOTATION = PREFIX + "ruled-out"
+# The id of the teardown task that is to delete the job.
+TEARDOWN_ANNOTATION = PREFIX + "teardown"
 
 # Longer names have been reported to end in "Failed to acquire N IPU(s)".
 MAX_NAME = 35
@@ -48,6 +53,13 @@ def slug(text: str, length: int) -> str:
     return (words if words[:1].isalpha() else f"job-{words}")[:length].strip("-")
 
 
+class TaskKey(NamedTuple):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+
 class TaskRef(BaseModel):
     """A task instance, as Airflow is asked about it."""
 
@@ -58,11 +70,17 @@ class TaskRef(BaseModel):
     task_id: str
     map_index: int = -1
 
+    @property
+    def key(self) -> TaskKey:
+        return TaskKey(self.dag_id, self.run_id, self.task_id, self.map_index)
+
 
 class Owner(TaskRef):
     """One try of one task instance."""
 
     installation: str
+    # Two Airflows may share an installation id by a setting. None before version 2.0.
+    database_id: str | None = None
     # Of the task group's loop, if it is in one.
     iteration: int | None = None
     max_tries: int = 0

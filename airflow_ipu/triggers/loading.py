@@ -9,7 +9,7 @@ import importlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 
-MODULES = ("integration.store", "integration.logs", "integration.scheduler", "runtime.deferral", "runtime.finishes")
+MODULES = ("integration.store", "integration.logs", "integration.health", "runtime.deferral", "runtime.finishes")
 
 
 @functools.cache

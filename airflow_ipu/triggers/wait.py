@@ -36,7 +36,7 @@ class IPUTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await load_runtime()
         from airflow_ipu.integration.connections import shared_clusters
-        from airflow_ipu.integration.scheduler import await_next_loop
+        from airflow_ipu.integration.health import triggerers_watch
         from airflow_ipu.runtime.batching import Batcher
         from airflow_ipu.runtime.follow import follow
         from airflow_ipu.runtime.story import TaskLog
@@ -48,11 +48,10 @@ class IPUTrigger(BaseTrigger):
                 freeze_loaded_objects()
                 batcher = Batcher(self._say)
                 clusters.callback(batcher.close)
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(await_next_loop(self.deferred_at))
-                    self._running = self._deferral(batcher)
-                    outcome = await self._running.run(clusters)
-                    await batcher.drain()
+                self._running = self._deferral(batcher)
+                outcome = await self._running.run_until_resumable(
+                    clusters, triggerers_watch(), self.deferred_at, compat.HEARTBEATS_BEFORE_RESUMING
+                )
         self._fired = True
         yield TriggerEvent({"outcome": outcome.brief_json()})
 
@@ -89,7 +88,9 @@ class IPUTrigger(BaseTrigger):
 
         ti, log = (
             self.task_instance,
-            TaskLog(batcher.say, show=batcher.show, flush=batcher.flush, take_pause=batcher.take_pause),
+            TaskLog(
+                batcher.say, show=batcher.show, flush=batcher.flush, take_pause=batcher.take_pause, drain=batcher.drain
+            ),
         )
         assert ti
         return Deferral(self.wait, trigger_store(ti), log, str(ti.id), skip_what_is_logged)

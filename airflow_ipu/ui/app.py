@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from airflow.api_fastapi.auth.managers.models.resource_details import AccessView, ConnectionDetails, DagAccessEntity
+from airflow.api_fastapi.auth.managers.models.resource_details import AccessView, DagAccessEntity
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse, RedirectResponse, Response
 
 from airflow_ipu.admin.usage import BY_DAG, Report, as_csv
 from airflow_ipu.integration import settings
 from airflow_ipu.integration.internals import get_auth_manager, get_user, requires_access_dag
+from airflow_ipu.integration.sweeping import sweeping
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.spec.naming import TaskKey
 from airflow_ipu.spec.validation import InvalidSpec
-from airflow_ipu.ui.survey import Survey, Surveyor
+from airflow_ipu.ui.namespaces import Namespaces, visible
+from airflow_ipu.ui.survey import Survey
 from airflow_ipu.ui.timeline import Timeline, manifests, saved_for, timeline
 from airflow_ipu.ui.usage import check_length, usage_report
 
@@ -27,15 +30,14 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-UNEXPLAINED = "The cluster cannot be read. Those who may edit the connection see why."
 User = Annotated[Any, Depends(get_user)]
 TASK_ACCESS = [
     Depends(requires_access_dag("GET", entity)) for entity in (DagAccessEntity.TASK_INSTANCE, DagAccessEntity.XCOM)
 ]
 
 # FastAPI's own documentation routes would skip the login.
-app = FastAPI(title="IPUs", dependencies=[Depends(get_user)], openapi_url=None)
-_surveyors: dict[tuple[str, str | None], Surveyor] = {}
+app = FastAPI(title="IPUs", dependencies=[Depends(get_user)], openapi_url=None, lifespan=sweeping)
+_namespaces = Namespaces()
 
 
 @dataclass
@@ -43,42 +45,17 @@ class Overview:
     clusters: list[Survey]
 
 
-async def _surveyed(conn_id: str | None = None) -> list[Surveyor]:
-    """Only connections that an administrator has listed are ever read."""
-    places = (place for place in settings.ui_places() if conn_id in (None, place[0]))
-    surveyors = [_surveyors.setdefault(place, Surveyor(*place)) for place in places]
-    await asyncio.gather(*(surveyor.survey() for surveyor in surveyors))
-    return surveyors
-
-
 async def _in_cluster(job: JobRef) -> list[JobUsage] | None:
-    for surveyor in await _surveyed(job.conn_id):
+    for surveyor in await _namespaces.surveyed(job.conn_id, job.namespace):
         if surveyor.last and surveyor.last.namespace == job.namespace and not surveyor.last.problem:
             return await asyncio.to_thread(surveyor.usage)
     return None
 
 
-def _visible(surveys: list[Survey], user: Any) -> list[Survey]:
-    manager = get_auth_manager()
-    dags = manager.get_authorized_dag_ids(user=user)
-    shown = []
-    for survey in surveys:
-        # A job of no DAG here has no DAG's permissions to go by.
-        others = manager.is_authorized_connection(
-            method="PUT", user=user, details=ConnectionDetails(conn_id=survey.kubernetes_conn_id)
-        )
-        jobs = [row for row in survey.jobs if (row.dag_id in dags if row.dag_id else others)]
-        # The reason may quote a credential plugin.
-        problem = survey.problem if others else survey.problem and UNEXPLAINED
-        shown.append(replace(survey, jobs=jobs, problem=problem))
-    return shown
-
-
 @app.get("/api/overview")
 async def overview(user: User) -> Overview:
-    """Capacity and jobs, for each connection that an administrator has listed."""
-    surveys = [surveyor.last for surveyor in await _surveyed() if surveyor.last]
-    return Overview(await asyncio.to_thread(_visible, surveys, user))
+    """Capacity and jobs, for each namespace that is listed or in use."""
+    return Overview(await asyncio.to_thread(visible, await _namespaces.surveyed(), user))
 
 
 @app.get("/api/usage")
@@ -95,7 +72,7 @@ async def usage(user: User, seconds: float = 7 * 86400, by: str = BY_DAG, conn_i
     def is_shown(job: JobUsage) -> bool:
         return job.owner is not None and job.owner.dag_id in dags
 
-    report = await asyncio.to_thread(usage_report, conn_id, seconds, by, await _surveyed(conn_id), is_shown)
+    report = await asyncio.to_thread(usage_report, conn_id, seconds, by, await _namespaces.surveyed(conn_id), is_shown)
     return replace(report, connections=sorted({*report.connections, *listed}))
 
 
@@ -110,7 +87,7 @@ async def task_timeline(
     dag_id: str, run_id: str, task_id: str, map_index: int = -1, with_manifests: bool = False
 ) -> Timeline:
     """The story of one task instance's job and, if asked, the masked manifest that each try submitted."""
-    saved = await asyncio.to_thread(saved_for, place := (dag_id, run_id, task_id, map_index))
+    saved = await asyncio.to_thread(saved_for, place := TaskKey(dag_id, run_id, task_id, map_index))
     if saved is None:
         raise HTTPException(404, "There is no such task instance.")
     in_cluster = await _in_cluster(saved.job) if saved.job and saved.has_outlived_its_task else None

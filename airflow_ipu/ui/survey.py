@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 import contextvars
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe, describe_ticket
+from airflow_ipu.admin.sweeper import sweep_state
 from airflow_ipu.integration import database, settings
-from airflow_ipu.integration.connections import shared_clusters
 from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
 from airflow_ipu.kube.errors import KubeError
@@ -22,7 +23,7 @@ from airflow_ipu.lifecycle.ownership import TaskFacts, owner_in
 from airflow_ipu.lifecycle.queue import Counts, Place, places
 from airflow_ipu.lifecycle.records import JobRef
 from airflow_ipu.lifecycle.usage import JobUsage
-from airflow_ipu.runtime.cluster import Cluster, explain
+from airflow_ipu.runtime.cluster import Cluster, Clusters, explain
 from airflow_ipu.runtime.queue import watch_tickets
 from airflow_ipu.runtime.store import GLANCE_XCOM
 from airflow_ipu.spec.naming import Owner
@@ -46,6 +47,11 @@ class Survey:
     problem: str | None = None
     has_ipus: bool = True
     jobs: list[Row] = field(default_factory=list)
+    swept_at: float | None = None
+    # Why nothing sweeps the namespace.
+    unswept: str | None = None
+    # A line for each orphan that the last sweep had to leave.
+    left_by_sweep: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int | None:
@@ -55,8 +61,8 @@ class Survey:
 class Surveyor:
     """However many ask, there is one pair of watches and one survey every few seconds."""
 
-    def __init__(self, conn_id: str, namespace: str | None) -> None:
-        self._conn_id, self._namespace = conn_id, namespace
+    def __init__(self, conn_id: str, namespace: str | None, new_clusters: Callable[[], Clusters]) -> None:
+        self._conn_id, self._namespace, self._new_clusters = conn_id, namespace, new_clusters
         self._held = contextlib.AsyncExitStack()
         self._latest: tuple[float, asyncio.Task[Survey]] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -64,6 +70,10 @@ class Surveyor:
         self._kinds_due = 0.0
         self.last: Survey | None = None
         self._own_jobs: list[tuple[JobStatus, list[PodStatus]]] = []
+
+    @property
+    def place(self) -> tuple[str, str | None]:
+        return self._conn_id, self._namespace
 
     async def survey(self) -> Survey:
         if self._latest is None or (self._latest[1].done() and time.monotonic() - self._latest[0] > FRESH_SECONDS):
@@ -93,11 +103,15 @@ class Surveyor:
                 survey.problem = explain(error)
             finally:
                 self._closing = asyncio.create_task(self.close(LINGER_SECONDS))
+        if survey.namespace:
+            variables = database.StoredVariables()
+            report, survey.unswept = await asyncio.to_thread(sweep_state, variables, self._conn_id, survey.namespace)
+            survey.swept_at, survey.left_by_sweep = report.swept_at, report.left
         self.last = survey
         return survey
 
     async def _fill(self, survey: Survey) -> None:
-        cluster = await (await self._held.enter_async_context(shared_clusters())).get(self._conn_id)
+        cluster = await (await self._held.enter_async_context(self._new_clusters())).get(self._conn_id)
         namespace = survey.namespace = await cluster.namespace(self._namespace)
         watches: dict[str, Informer[Any]] = {}
 
@@ -172,11 +186,11 @@ def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]], queued: list[Place]) ->
     every = [*(job for job, _ in jobs), *(place.ticket.as_job for place in queued)]
     installation = settings.known_installation() if any(job.metadata for job in every) else None
     owners = {job.uid: owner_in(job, installation) for job in every}
-    tasks = {database.place_of(owner) for owner in owners.values() if owner}
+    tasks = {owner.key for owner in owners.values() if owner}
     facts, now = database.task_facts(tasks) if tasks else {}, time.time()
 
     def look_up(owner: Owner) -> TaskFacts | None:
-        return facts.get(database.place_of(owner))
+        return facts.get(owner.key)
 
     rows = [describe(job, pods, owners[job.uid], look_up, now) for job, pods in jobs]
     texts = database.own_xcoms(GLANCE_XCOM, places=tasks).values() if tasks else ()

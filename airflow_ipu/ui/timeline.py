@@ -16,6 +16,7 @@ from airflow_ipu.lifecycle.records import JobRef, Moment
 from airflow_ipu.lifecycle.usage import JobUsage, Split, merged
 from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_XCOM, MANIFESTS_XCOM, Manifests
 from airflow_ipu.spec.documents import as_yaml
+from airflow_ipu.spec.naming import TaskKey
 
 MAX_RESULT_SHOWN = 20_000
 LIVE = ("running", "deferred", "queued", "scheduled", "up_for_reschedule")
@@ -51,7 +52,7 @@ class Timeline:
 class Saved:
     """What Airflow has of one task instance."""
 
-    place: database.Place
+    place: TaskKey
     state: str | None
     ledger: Ledger | None
     history: History
@@ -66,7 +67,7 @@ class Saved:
         return self.state not in LIVE and newest is not None and not newest.is_released
 
 
-def saved_for(place: database.Place) -> Saved | None:
+def saved_for(place: TaskKey) -> Saved | None:
     if (task := database.task_facts([place]).get(place)) is None:
         return None
     saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
@@ -83,7 +84,7 @@ def saved_for(place: database.Place) -> Saved | None:
     return Saved(place, task.state, ledger, history, ledger.job, usage.jobs_of(place, history))
 
 
-def _job_returned(place: database.Place) -> JobRef | None:
+def _job_returned(place: TaskKey) -> JobRef | None:
     """By a task that acts on another's job, and so keeps no ledger."""
     returned = database.xcoms(place, ["kubernetes_conn_id", "namespace", "name", "uid"])
     if len(returned) < 4 or not all(isinstance(value, str) for value in returned.values()):
@@ -145,7 +146,7 @@ def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[J
             newest.seen_at = max(newest.seen_at, shown.ended_at or 0)
         shown.accelerator = newest.accelerator
     # It may also have deleted another task's job, such as the last version of its service.
-    own = [job for job in jobs.values() if job is newest or (job.owner and database.place_of(job.owner) == saved.place)]
+    own = [job for job in jobs.values() if job is newest or (job.owner and job.owner.key == saved.place)]
     counted = [job.device_seconds() for job in own if job.accelerator == shown.accelerator]
     # Version 1.0 kept no more than this figure.
     shown.ipu_seconds = sum(counted) if counted else ledger.ipu_seconds if ledger.outcome else None
@@ -154,7 +155,7 @@ def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[J
         shown.goodput = ledger.totals.split_with(newest, split, ledger.waiting_since)
 
 
-def manifests(place: database.Place) -> str | None:
+def manifests(place: TaskKey) -> str | None:
     """What each try submitted, as YAML, the newest first."""
     if not (saved := database.xcoms(place, [MANIFESTS_XCOM])):
         return None

@@ -5,42 +5,44 @@ import contextlib
 import itertools
 import time
 
-from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.ledger import begin_poke, begin_try, resume_sensing
 from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts
 from airflow_ipu.lifecycle.records import Outcome
 from airflow_ipu.lifecycle.waits import read_wait
-from airflow_ipu.runtime.cluster import ClusterConfig, Clusters
+from airflow_ipu.runtime.cluster import Clusters
 from airflow_ipu.runtime.deferral import Deferral
+from airflow_ipu.runtime.health import Health, HealthWatch
 from airflow_ipu.runtime.store import Store
 from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.runtime.worker import Superseded, Worker
+from airflow_ipu.runtime.worker import Deferring, Stopped, Superseded, Worker
 from airflow_ipu.spec.naming import Owner
+from tests.simulation.api_servers import CONFIG, INSTALLATION, AirflowDown
 from tests.simulation.clock import Process
 
 HEARTBEAT = 5
 HEARTBEAT_TIMEOUT = 60
 FAILOVER = 30
-CONFIG = ClusterConfig(Source())
-
-
-class AirflowDown(Exception):
-    pass
+DRAIN_SECONDS = 30
+DEFERRING = {"deferred": Deferring.ALWAYS, "pooled": Deferring.IF_DRAINED}
 
 
 class Line:
     """One try's line to Airflow's API."""
 
-    def __init__(self, task):
-        self.task, self.world, self.try_id = task, task.world, task.try_id
+    def __init__(self, task, is_a_workers):
+        self.task, self.world, self.try_id, self.is_a_workers = task, task.world, task.try_id, is_a_workers
+
+    def _down_until(self):
+        # A triggerer has an API server in its own process.
+        return max(self.world.airflow_down_until, self.world.api_down_until if self.is_a_workers else 0)
 
     async def _call(self, what, answer):
         await self.world.step(what)
-        if time.time() < self.world.airflow_down_until:
-            await asyncio.sleep(min(self.world.airflow_down_until - time.time(), 20))
+        if time.time() < self._down_until():
+            await asyncio.sleep(min(self._down_until() - time.time(), 20))
             await self.world.step(f"{what}, again")
-            if time.time() < self.world.airflow_down_until:
+            if time.time() < self._down_until():
                 raise AirflowDown
         reply = answer()
         if await self.world.step(f"{what}, answered") == "lose the reply":
@@ -52,7 +54,7 @@ class Line:
         return self.task.places[place] if place != "state" or self.try_id == self.task.try_id else None
 
     async def get(self, place, key):
-        return await self._call(f"get {place}", lambda: (self._place(place) or {}).get(key))
+        return await self._call(f"get {place} {key}", lambda: (self._place(place) or {}).get(key))
 
     async def set(self, place, key, text):
         def write():
@@ -60,7 +62,7 @@ class Line:
                 raise AirflowDown("There is no such task instance")
             self._place(place)[key] = text
 
-        await self._call(f"set {place}", write)
+        await self._call(f"set {place} {key}", write)
 
     async def delete_variable(self, key):
         await self._call("delete variable", lambda: self.world.variables.pop(key, None))
@@ -70,6 +72,12 @@ class Line:
 
     async def task_facts(self):
         return await self._call("get the task's state", lambda: TaskFacts(self.task.state))
+
+    async def health(self):
+        await asyncio.sleep(0.01)
+        if time.time() < self.world.api_down_until:
+            return None
+        return Health(time.time() >= self.world.airflow_down_until, True, str(time.time() // HEARTBEAT))
 
     def clusters(self):
         async def resolve(conn_id):
@@ -86,11 +94,16 @@ class Task:
         self.retries = self.max_tries = world.scenario.retries
         self.state, self.try_number, self.clear_number, self._ids = None, 0, 0, itertools.count()
         self.try_id, self.worker, self.triggerer, self.deferral, self.ledger = self._new_id(), None, None, None, None
+        self.waits_on_its_worker, self.try_began_at, self.fired_at = None, 0, 0
         self._later(0, self._schedule)
 
     @property
     def has_ended(self):
         return self.state in ENDED
+
+    @property
+    def facts(self):
+        return TaskFacts(self.state, self.world.run_state, self.max_tries, self.try_number)
 
     @property
     def process(self):
@@ -129,11 +142,12 @@ class Task:
         self._set("queued")
         self._later(self.world.dice.choice([0.5, 2, 2, 15]), self._start_worker, resumed)
 
-    def _fail(self, for_good=False):
+    def _fail(self, failure=None):
+        """`failure` is what the provider made of the job, if the try got as far as that."""
         if self.state == "restarting":
             return self._restart()
-        self.world.audit.try_failed(self)
-        if for_good or self.try_number > self.max_tries:
+        self.world.audit.try_failed(self, failure)
+        if (failure and failure.is_final) or self.try_number > self.max_tries:
             return self._set("failed")
         self.try_id = self._new_id()
         self._set("up_for_retry")
@@ -147,25 +161,37 @@ class Task:
     # The worker and its supervisor.
 
     def _start_worker(self, resumed):
+        if time.time() < self.world.api_down_until:
+            # A trigger that fires during an outage could have waited.
+            if resumed is None or self.world.api_down_since > self.fired_at - 2:
+                self.world.audit.strike(self)
+            self.world.audit.excuse(self)
+            return self._fail()
         self._set("running")
         if resumed is None:
+            self.try_began_at = time.time()
+            self.world.edit_code()
             self.places["xcom"].clear()
         self.worker = process = Process(self.world.clock, f"worker of {self.task_id}, try {self.try_number}")
-        process.task, process.life, process.is_stopping = self, None, False
+        process.task, process.worker, process.is_stopping = self, None, False
         tries = {name: getattr(self, name) for name in ("max_tries", "try_number", "try_id", "retries", "clear_number")}
-        owner = Owner(installation="simulated", dag_id="dag", run_id="run", task_id=self.task_id, **tries)
-        process.spawn(self._supervise(process, owner, Line(self), resumed))
+        ids = {"installation": INSTALLATION, "database_id": self.world.database_id}
+        owner = Owner(dag_id="dag", run_id="run", task_id=self.task_id, **ids, **tries)
+        process.spawn(self._supervise(process, owner, Line(self, is_a_workers=True), resumed))
 
     async def _supervise(self, process, owner, line, resumed):
         try:
             ending = await self._execute(process, owner, line, resumed)
-        except (AirflowDown, KubeError, Superseded, TimeoutError, asyncio.CancelledError) as error:
+        except (AirflowDown, KubeError, Stopped, Superseded, TimeoutError) as error:
             self.world.tell(f"{process.name} fails with {error!r}")
+            if isinstance(error, AirflowDown | TimeoutError) or (isinstance(error, KubeError) and process.was_frozen):
+                self.world.audit.strike(self)
             ending = None
         await self.world.step("report")
         if self.worker is process and self.try_id == owner.try_id and self.state == "running":
-            if time.time() < self.world.airflow_down_until:
+            if time.time() < max(self.world.airflow_down_until, self.world.api_down_until):
                 self.world.audit.excuse(self)
+                self.world.audit.strike(self)
                 self._later(HEARTBEAT_TIMEOUT, self._fail)
             else:
                 self._report(ending)
@@ -181,23 +207,27 @@ class Task:
         except AirflowDown:
             self.world.audit.excuse(self)
             raise
+        deferring = DEFERRING.get(self.mode, Deferring.NEVER)
+        if resumed and resumed.is_unreached:
+            resumed, deferring = None, Deferring.NEVER
+            self.waits_on_its_worker = self.try_id
         if self.sensed is None:
             ledger = begin_try(saved, owner, limit and now + limit, now)
         elif resumed:
             ledger = resume_sensing(saved, owner, self.sensed, now)
         else:
             ledger = begin_poke(saved, owner, self.sensed, now if self.mode == "reschedule" else now + 10**5, now)
-        worker = Worker(ledger, self.make_plan(owner), store, clusters, self._log(process), self.mode == "deferred")
+        worker = Worker(ledger, self.make_plan(owner), store, clusters, self._log(process), deferring)
+        process.worker = worker
         try:
             async with clusters, asyncio.timeout(None if self.sensed else limit):
-                process.life = asyncio.create_task(worker.run(resumed))
                 if process.is_stopping:
-                    process.life.cancel()
-                ending = await process.life
+                    worker.on_sigterm()
+                ending = await worker.run(resumed)
                 if process.is_stopping and not isinstance(ending, Outcome):
-                    raise Superseded
+                    await worker.hand_over_or_stop()
                 return ending, worker.ledger
-        except (Exception, asyncio.CancelledError) as error:
+        except Exception as error:
             if self.sensed is None and not process.dead:
                 self.world.audit.stopping(self, owner)
                 with contextlib.suppress(AirflowDown, KubeError):
@@ -217,7 +247,7 @@ class Task:
             self._set("up_for_reschedule")
             self._later(self.world.dice.choice([3, 30]), self._schedule)
         elif step.failure:
-            self._fail(for_good=step.failure.is_final)
+            self._fail(step.failure)
         else:
             self.world.audit.succeeded(self, step)
             self._set("success")
@@ -225,14 +255,20 @@ class Task:
     def _log(self, process):
         return TaskLog(lambda line: self.world.tell(f"{process.name}: {line}"))
 
-    def terminate(self, process):
-        """SIGTERM, and SIGKILL five seconds later."""
+    def drain(self, process):
+        """Only a task that must wait on its worker may lose a try to this."""
+        if self.mode not in DEFERRING or self.waits_on_its_worker == self.try_id:
+            self.world.audit.strike(self)
+        self.terminate(process, DRAIN_SECONDS)
+
+    def terminate(self, process, grace=5):
+        """SIGTERM, and then SIGKILL."""
         if not process.is_stopping:
             process.is_stopping = True
             self.world.tell(f"{process.name} gets SIGTERM")
-            process.call_later(5, self.kill, process)
-            if process.life:
-                process.life.cancel()
+            process.call_later(grace, self.kill, process)
+            if process.worker:
+                process.worker.on_sigterm()
 
     def _heartbeat_refused(self, process):
         process.call_later(self.world.dice.uniform(0, HEARTBEAT), self.terminate, process)
@@ -241,20 +277,22 @@ class Task:
 
     def _start_trigger(self):
         self.triggerer = process = Process(self.world.clock, f"trigger of {self.task_id}")
-        line, (wait, deferred_at) = Line(self), self.deferral
+        line, (wait, deferred_at) = Line(self, is_a_workers=False), self.deferral
         task = Owner(installation="", dag_id="dag", run_id="run", task_id=self.task_id)
         process.task, process.line, process.fired = self, line, False
         process.deferral = Deferral(read_wait(wait), Store(line, task), self._log(process))
         process.life = process.spawn(self._trigger(process, self.deferral, deferred_at))
 
     async def _trigger(self, process, deferral, deferred_at):
+        health = HealthWatch(process.line.health)
         while not process.fired:
             # The real look-up of a connection retries in the same way.
-            with contextlib.suppress(AirflowDown):
+            try:
                 async with process.line.clusters() as clusters:
-                    outcome = await process.deferral.run(clusters)
-                await asyncio.sleep(deferred_at + 8 - time.time())
-                process.fired = True
+                    outcome = await process.deferral.run_until_resumable(clusters, health, deferred_at, heartbeats=0)
+                process.fired, self.fired_at = True, time.time()
+            except* AirflowDown:
+                pass
         await self.world.step("fire")
         await asyncio.sleep(self.world.airflow_down_until - time.time())
         if self.deferral is deferral:
@@ -282,6 +320,8 @@ class Task:
             process.kill()
             if process is self.process:
                 self.world.audit.excuse(self)
+                if process is self.worker:
+                    self.world.audit.strike(self)
                 self._later(*((1, self._fail) if process is self.worker else (FAILOVER, self._start_trigger)))
 
     def freeze(self, process, seconds):
@@ -289,6 +329,7 @@ class Task:
             if process.backlog is not None and process is self.process:
                 self.world.audit.excuse(self)
                 if process is self.worker:
+                    self.world.audit.strike(self)
                     self._heartbeat_refused(process)
                     self._fail()
                 else:
@@ -301,6 +342,7 @@ class Task:
 
     def lose_airflow(self, seconds):
         if self.state == "running" and seconds > HEARTBEAT_TIMEOUT:
+            self.world.audit.strike(self)
             self.worker.call_later(HEARTBEAT_TIMEOUT / 2, self.terminate, self.worker)
 
     def _interrupt(self):
@@ -319,6 +361,13 @@ class Task:
         if not self.has_ended:
             self._interrupt()
             self._set("failed")
+
+    def remove(self):
+        """With its run."""
+        if not self.has_ended:
+            self._interrupt()
+        self.try_id = self._new_id()
+        self._set("removed")
 
     def clear(self):
         was_running, self.clear_number, self.try_id = self.process is self.worker, self.clear_number + 1, self._new_id()

@@ -41,7 +41,8 @@ class ApiServer:
     def list(self, plural, labelSelector=None, fieldSelector=None):
         def matches(raw):
             label, _, value = (labelSelector or "").partition("=")
-            fields = (f"reason={raw.get('reason')}", f"status.phase={raw.get('status', {}).get('phase')}", None)
+            about = raw.get("involvedObject", {}).get("uid")
+            fields = (f"reason={raw.get('reason')}", f"involvedObject.uid={about}", None)
             return (not label or raw["metadata"].get("labels", {}).get(label) == value) and fieldSelector in fields
 
         return [raw for raw in self.objects[plural].values() if matches(raw)]
@@ -49,7 +50,7 @@ class ApiServer:
     def create(self, plural, raw, dry_run=False):
         if plural == "ipujobs" and len(self.objects[plural]) >= self.job_quota:
             raise refusal(403, "Forbidden", "exceeded quota: jobs")
-        if raw["metadata"]["name"] in self.objects[plural]:
+        if raw["metadata"].get("name") in self.objects[plural]:
             raise refusal(409, "AlreadyExists")
         metadata = {"uid": f"uid-{self.version}", "creationTimestamp": stamp(time.time()), "namespace": "default"}
         raw = (
@@ -102,9 +103,11 @@ class ApiServer:
 
     def _collect_garbage(self):
         present = {
-            raw["metadata"]["uid"] for plural in ("ipujobs", "jobs", "pods") for raw in self.objects[plural].values()
+            raw["metadata"]["uid"]
+            for plural in ("ipujobs", "jobs", "pods", "configmaps")
+            for raw in self.objects[plural].values()
         }
-        for plural in ("pods", "services"):
+        for plural in ("pods", "services", "configmaps"):
             for name, raw in list(self.objects[plural].items()):
                 if any(owner["uid"] not in present for owner in raw["metadata"].get("ownerReferences", ())):
                     self.delete(plural, name, {})

@@ -3,16 +3,26 @@
 import asyncio
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from airflow_ipu.lifecycle.sweeps import DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX
 from airflow_ipu.lifecycle.tickets import read_ticket
 from airflow_ipu.runtime.accounting import USAGE_PREFIX
 from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION
+from tests.simulation.api_servers import REAP_EVERY
+from tests.simulation.budgets import is_beyond_budgets, leaves_no_evidence
 from tests.simulation.cluster import LIMIT
 
 # A controller that has begun a restart this soon after a failure must be waited for.
 PROMPT = 9
+# The figures below are the manual's. An orphan goes in the second sweep that sees it.
+SWEEP_SECONDS = 2 * REAP_EVERY + 5
+# After an outage, a server may first have to take the Lease over.
+TAKEOVER_SECONDS = 120
+NO_TASK_SECONDS = 300
+DETACHED_SECONDS = 3600
+LASTING_VARIABLES = (USAGE_PREFIX, DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX)
 
 
 @dataclass
@@ -22,6 +32,7 @@ class Job:
     task: object
     # How often its task had been cleared when the try that made it began.
     clears: int
+    max_tries: int
     by_stale_worker: bool
     deleted_at: float | None = None
     # There was cause to end it early.
@@ -34,7 +45,13 @@ class Audit:
     def __init__(self, world):
         self.world, self.scenario, self.jobs, self.wrongs = world, world.scenario, {}, []
         # Tasks that ended while nothing could see to their job.
-        self.excused, self.cancelled, self.failed_tries = set(), set(), Counter()
+        self.excused, self.cancelled = set(), set()
+        # By task: the faults that have struck its workers, less the tries that it has lost to them.
+        self._strikes = Counter()
+        # By task: when its budgets were last whole.
+        self._budgets_since = defaultdict(float)
+        self._orphaned_at, self._refused_until, self._hindered_until = {}, defaultdict(float), 0
+        self._shards_done, self._has_served, self._quiet_since = set(), False, 0
 
     def _wrong(self, text):
         self.world.tell(f"WRONG: {text}")
@@ -45,11 +62,23 @@ class Audit:
         return [run for run in runs if run.job == job.uid and not run.sleeps and instance in (None, run.instance)]
 
     def _has_finished(self, job):
+        if self.scenario.shards:
+            return any(run.finished for run in self._runs(job))
         lives = (self._runs(job, instance) for instance in range(len(self.scenario.fates)))
         return all(runs and runs[-1].finished for runs in lives)
 
     def excuse(self, task):
         self.excused.add(task)
+
+    def strike(self, task):
+        self._strikes[task] += 1
+
+    def sweeps_hindered(self, seconds):
+        self._hindered_until = max(self._hindered_until, time.time() + seconds)
+
+    def refuse(self, name, seconds):
+        self._refused_until[name] = time.time() + seconds
+        self.excused.update(self.world.tasks)
 
     def restart_begun(self, uid, instance):
         self.jobs[uid].restarts_begun.append((instance, time.time()))
@@ -59,10 +88,40 @@ class Audit:
         if owner.try_number > owner.max_tries and (task.try_id == owner.try_id or self.world.may_be_unheard):
             self._give_up(task)
 
-    def try_failed(self, task):
-        self.failed_tries[task] += 1
-        if task.try_number > task.max_tries:
+    def try_failed(self, task, failure):
+        """Each failed try needs a cause of its own. So a task whose faults fit its budgets succeeds."""
+        if not self._has_cause_to_fail(task, failure):
+            self._wrong(f"no recovery: {task.task_id} lost a try, though its faults fit its budgets. {failure}")
+        if failure:
+            self._budgets_since[task] = time.time()
+        if task.try_number > task.max_tries or (failure and failure.is_final):
             self._give_up(task)
+
+    def _has_cause_to_fail(self, task, failure):
+        jobs = [job for job in self.jobs.values() if job.task is task or task.sensed]
+        if failure is None:
+            self._strikes[task] -= 1
+            return self._strikes[task] >= 0 or time.time() < max(self._refused_until.values(), default=0) + 1
+        if failure.code == "deadline":
+            return self._is_late()
+        if failure.code == "deleted":
+            # Another run has replaced its service, or the job's own task was cleared or cancelled.
+            return any(job.deleted_at and (job.is_replaced or job.given_up) for job in jobs)
+        if task.sensed:
+            # Only its controller restarts a job that was submitted with wait=False.
+            is_turned_away = failure.code == "turned_away" and self.scenario.readings.fails_when_short
+            return is_turned_away or any(self._is_beyond_its_controller(job) for job in jobs)
+        since = self._budgets_since[task]
+        jobs = [job for job in jobs if job.clears == task.clear_number and (job.deleted_at or time.time()) >= since]
+        runs = [run for job in jobs for run in self._runs(job)]
+        return failure.code in ("job_failed", "hung") and is_beyond_budgets(self.world, runs, self._was_watched())
+
+    def _is_late(self):
+        limit = self.scenario.execution_timeout
+        return bool(limit) and time.time() > self.world.began + limit
+
+    def _was_watched(self):
+        return self.scenario.trigger_delays == (1,) and self.scenario.mode != "reschedule" and not self.world.faults
 
     def _give_up(self, task):
         for job in self.jobs.values():
@@ -82,24 +141,23 @@ class Audit:
                 attempts = sum(each.created_at <= run.created_at for each in self._runs(job, run.instance))
                 if not (is_reliable and is_prompt and attempts <= 3) or run.fate == "lost":
                     return True
-        # With a sidecar the controller never says Completed, so a pod that was removed unseen proves nothing.
-        return any(not run.exists for run in runs) and (
-            readings.injects_sidecar or self.scenario.purpose == "fall back"
-        )
+        return any(leaves_no_evidence(self.world, run) for run in runs)
 
     def _may_be_ended(self, job):
-        task, limit = job.task, self.scenario.execution_timeout
+        task = job.task
         is_cancelled = task in self.cancelled or any(each.sensed for each in self.cancelled)
         was_called_off = task.clear_number > job.clears or is_cancelled or job.by_stale_worker
-        is_late = limit and time.time() > self.world.began + limit
         may_queue_in_vain = self.scenario.readings.fails_when_short or self.scenario.purpose == "fall back"
         is_turned_away = may_queue_in_vain and not self._runs(job)
-        return was_called_off or job.given_up or is_late or is_turned_away or self._is_beyond_its_controller(job)
+        return (
+            was_called_off or job.given_up or self._is_late() or is_turned_away or self._is_beyond_its_controller(job)
+        )
 
     def created(self, raw):
         metadata, process = raw["metadata"], asyncio.get_running_loop()
         owner, task = json.loads(metadata["annotations"][OWNER_ANNOTATION]), process.task
-        job = Job(metadata["name"], metadata["uid"], task, owner["clear_number"], task.try_id != owner["try_id"])
+        is_stale = task.try_id != owner["try_id"]
+        job = Job(metadata["name"], metadata["uid"], task, owner["clear_number"], owner["max_tries"], is_stale)
         self.world.tell(f"{process.name} creates {job.name}")
         if job.by_stale_worker or task.has_ended:
             # Nothing can stop a worker that was frozen just before its request.
@@ -130,6 +188,17 @@ class Audit:
             if is_waiting and is_kept_out and is_ahead and not ticket.asked_at:
                 self._wrong(f"unfair: {job.name} overtakes {ticket.terms.job}")
 
+    def shard_done(self, run, shard):
+        job = self.jobs[run.job]
+        if (done := (job.task, job.clears, shard)) in self._shards_done and not job.by_stale_worker:
+            self._wrong(f"waste: {job.name} repeats the finished shard {shard}")
+        self._shards_done.add(done)
+
+    def deleting_anything(self, raw):
+        database = getattr(asyncio.get_running_loop(), "database", None)
+        if database and database.is_copy:
+            self._wrong(f"waste: a copy of the database deletes {raw['metadata']['name']}")
+
     def deleted(self, raw):
         job = self.jobs[raw["metadata"]["uid"]]
         self.world.tell(f"{asyncio.get_running_loop().name} deletes {job.name}")
@@ -138,6 +207,13 @@ class Audit:
             job.is_replaced = self.scenario.purpose == "serve" and self._served() not in (None, job.name)
             if not (job.given_up or job.is_replaced or self._has_finished(job)):
                 self._wrong(f"waste: the healthy {job.name} was deleted")
+            if self._served() == job.name:
+                self._wrong(f"waste: {job.name} was deleted while it was serving")
+            is_disturbed = self.world.has_had_cluster_outage or len(self.world.faults) > 1
+            is_left = job.task.has_ended and not raw["metadata"]["annotations"].get(RETAINED_ANNOTATION)
+            is_swept = asyncio.get_running_loop().name.startswith("sweeper")
+            if is_swept and is_left and not (job.task in self.excused or is_disturbed):
+                self._wrong(f"leak: {job.name} was left to the sweep, though its task could have deleted it")
 
     def _served(self):
         service = self.world.api.objects["services"].get("model")
@@ -149,6 +225,13 @@ class Audit:
             self._wrong(f"lie: {job.name} is from before the task was cleared")
         if self.scenario.purpose == "serve" or (self.scenario.purpose == "detach" and job.task is task):
             return
+        versions = {
+            run.code for each in self.jobs.values() if self._are_one_task(each, job) for run in self._runs(each)
+        }
+        if len(versions - {None}) > 1:
+            self._wrong(f"lie: the attempts of {task.task_id} ran different code")
+        if self.scenario.shards:
+            return self._batch_succeeded(job, outcome)
         if self.scenario.gang:
             return self._gang_succeeded(job, outcome)
         assert len(outcome.results) == len(self.scenario.fates), outcome
@@ -161,6 +244,16 @@ class Audit:
             ):
                 self._wrong(f"lie: instance {instance} of {job.name} has the result {result}")
 
+    def _are_one_task(self, one, other):
+        return (one.task, one.clears, one.by_stale_worker) == (other.task, other.clears, False)
+
+    def _batch_succeeded(self, job, outcome):
+        assert len(outcome.results) == self.scenario.shards, outcome
+        for shard, (its_shard, pod) in enumerate(outcome.values()):
+            maker = self.jobs[self.world.cluster.runs[pod].job]
+            if its_shard != shard or maker.clears != job.clears:
+                self._wrong(f"lie: shard {shard} has a result that is not its own, from {maker.name}")
+
     def _gang_succeeded(self, job, outcome):
         finished = [run for run in self._runs(job) if run.finished]
         if missing := set(range(len(self.scenario.fates))) - {run.instance for run in finished}:
@@ -170,9 +263,7 @@ class Audit:
             self._wrong(f"lie: {job.name} has the result {outcome.results}")
 
     def _may_be_lost(self, runs):
-        was_watched = (
-            self.scenario.trigger_delays == (1,) and self.scenario.mode != "reschedule" and not self.world.faults
-        )
+        was_watched = self._was_watched()
         is_sensed = self.scenario.purpose == "detach"
         return any(
             run.fate == "ok, removed at once" or (run.fate != "ok" and (is_sensed or not was_watched)) for run in runs
@@ -187,43 +278,73 @@ class Audit:
             if each["uid"] in self.jobs
         ]
 
-    def orphans(self):
-        """The jobs that are left to the reaper. Each needs an excuse."""
-        is_disturbed = self.world.has_had_cluster_outage or len(self.world.faults) > 1
-        orphans = [job for job, retained in self._left() if job.task.has_ended and not retained]
-        for job in orphans:
-            if not (job.task in self.excused or is_disturbed):
-                self._wrong(f"leak: {job.name} was left to the reaper")
-        return orphans
+    async def watch(self):
+        """An orphan may stay only until a sweep has had its chance."""
+        while True:
+            await asyncio.sleep(5)
+            self._has_served |= self._served() is not None
+            left = {job.uid: self._may_stay(job, retained) for job, retained in self._left()}
+            orphans = {uid: seconds for uid, seconds in left.items() if seconds is not None}
+            # One that may now stay for another length of time is an orphan for a new reason.
+            self._orphaned_at = {each: self._orphaned_at.get(each, time.time()) for each in orphans.items()}
+            for (uid, seconds), since in self._orphaned_at.items():
+                job = self.jobs[uid]
+                due = max(since + SWEEP_SECONDS, self._hindered_until + TAKEOVER_SECONDS) + seconds
+                if time.time() > max(due, self._refused_until[job.name] + SWEEP_SECONDS):
+                    raise AssertionError(f"leak: {job.name} outlasted the sweep")
 
-    def before_reaping(self):
-        self.orphans()
-        had_trouble = any(run.failed_at or run.hung_at for run in self.world.cluster.runs.values())
-        had_trouble |= any(job.given_up or self._is_beyond_its_controller(job) for job in self.jobs.values())
-        for task, count in self.failed_tries.items():
-            # If another run replaces its service during a fault, a task fails rather than report a job that has gone.
-            replaced = sum(job.is_replaced for job in self.jobs.values() if job.task is task)
-            if count > len(self.world.faults) + min(replaced, len(self.world.faults)) and not (
-                had_trouble or self.scenario.execution_timeout
-            ):
-                self._wrong(f"waste: {task.task_id} failed {count} times, for no reason")
+    def _may_stay(self, job, retained):
+        """For how many seconds more than any orphan. None for a job that is wanted."""
+        task = job.task
+        if job.name == self._served() or (retained == "kept" and self.scenario.keep != "never"):
+            return None
+        if retained == "service":
+            return 0
+        if task.state == "removed" and "copy the database" in self.world.faults:
+            return None  # The copy may have made it, and no sweep can tell.
+        if retained == "detached" and (task.clear_number == job.clears or task.state == "removed"):
+            return self._detached_may_stay(job)
+        if task.state == "removed":
+            return NO_TASK_SECONDS + REAP_EVERY
+        # A clear shows in max_tries, unless retries were lowered too. The next try then deletes the job.
+        return 0 if task.has_ended or task.max_tries != job.max_tries else None
 
-    def after_reaping(self):
+    def _detached_may_stay(self, job):
+        # Nothing watches a detached job that no sensor came for, so one that hangs runs on.
+        is_running = any(run.is_running for run in self._runs(job))
+        if self.world.run_state == "running" and job.task.state != "removed":
+            return None
+        if self.world.run_state == "failed" and self.scenario.keep == "never" and job.task.state != "removed":
+            return 0
+        return None if is_running or self.scenario.keep != "never" else DETACHED_SECONDS + 2 * NO_TASK_SECONDS
+
+    def has_settled(self):
+        """Every process has woken, every outage has passed, and whatever should go has gone."""
+        processes = (each for each in self.world.clock.processes if hasattr(each, "task") or each.backlog is not None)
+        objects = (raw for kind in self.world.api.objects.values() for raw in kind.values())
+        is_going = any("deletionTimestamp" in raw["metadata"] for raw in objects)
+        is_orphan_left = any(self._may_stay(job, retained) is not None for job, retained in self._left())
+        is_at_work = any(run.is_running and not (run.sleeps or run.hung_at) for run in self.world.cluster.runs.values())
+        is_busy = not all(each.dead for each in processes) or (is_at_work and self.scenario.purpose == "detach")
+        is_hindered = self._hindered_until + TAKEOVER_SECONDS > time.time()
+        if is_going or is_orphan_left or is_busy or is_hindered or not self._quiet_since:
+            self._quiet_since = time.time()
+        waits_for_no_task = any(self._tickets()) and "delete the run" in self.world.faults
+        return time.time() > self._quiet_since + SWEEP_SECONDS + (NO_TASK_SECONDS + REAP_EVERY) * waits_for_no_task
+
+    def check_what_is_left(self):
         left = self._left()
-        for job, retained in left:
-            # With a sidecar the controller says nothing, and a removed pod looks like one that is yet to come.
-            is_unclear = self.scenario.readings.injects_sidecar and any(not run.exists for run in self._runs(job))
-            # Nothing watches a detached job that no sensor came for.
-            is_unclear |= any(run.hung_at and run.is_running for run in self._runs(job)) and len(self.world.tasks) == 1
-            if retained != "service" and not (retained and (self.scenario.keep != "never" or is_unclear)):
-                self._wrong(f"leak: {job.name} outlasted the reaper")
-        services = [job.name for job, retained in left if retained == "service"]
-        all_well = all(task.state == "success" for task in self.world.tasks)
-        if self.scenario.purpose == "serve" and all_well and services != [self._served()]:
-            self._wrong(f"leak: {services} are left, and the Service points at {self._served()}")
+        if self._has_served and self._served() not in [job.name for job, retained in left if retained == "service"]:
+            self._wrong(f"waste: the service has ended. Its Service points at {self._served()}")
+        if {"copy the database", "delete the run"} <= set(self.world.faults):
+            return
         if tickets := [ticket.name for ticket in self._tickets()]:
-            self._wrong(f"leak: the tickets {tickets} outlasted the reaper")
+            self._wrong(f"leak: the tickets {tickets} outlasted the sweep")
+        if not left and (names := [*self.world.api.objects["configmaps"], *self.world.api.objects["services"]]):
+            self._wrong(f"leak: {names} are left")
         if not left and self.world.cluster.pool.free != self.world.cluster.pool.size:
             self._wrong("leak: IPUs are still held")
-        if variables := [key for key in self.world.variables if not key.startswith(USAGE_PREFIX)]:
+
+    def check_records(self):
+        if variables := [key for key in self.world.variables if not key.startswith(LASTING_VARIABLES)]:
             self._wrong(f"leak: the Variables {variables} outlasted the reaper")

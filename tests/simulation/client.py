@@ -43,7 +43,7 @@ class SimulatedClient(Client):
     @contextlib.asynccontextmanager
     async def open(self, method, path, params=None, body=None, silence=40):
         params = {key: value for key, value in (params or {}).items() if value is not None}
-        plural, name, part = [*path.split("/namespaces/")[1].split("/")[1:], "", ""][:3]
+        plural, name, part = [*path.split("/namespaces/")[-1].split("/")[1:], "", ""][:3]
         what = f"{method} {plural}/{name}/{part}".rstrip("/")
         await self.world.step(what)
         self._check_line()
@@ -67,6 +67,8 @@ class SimulatedClient(Client):
 
     def _answer(self, method, plural, name, part, params, body, silence):
         api, pool = self.world.api, self.world.cluster.pool
+        if plural == "version":
+            return {}
         if part == "proxy":
             return {"total": {"used": pool.size - pool.free, "available": pool.free}}
         if part == "log":
@@ -80,10 +82,14 @@ class SimulatedClient(Client):
             return api.get(plural, name)
         if method == "PATCH":
             return api.patch(plural, name, body)
+        if method == "DELETE" and name == self.world.undeletable:
+            raise refusal(403, "Forbidden", 'admission webhook "guard" denied the request')
         if "dryRun" in params:
             return api.create(plural, body, dry_run=True)
         raw = api.create(plural, body) if method == "POST" else api.delete(plural, name, body["preconditions"])
-        if plural not in ("services", "configmaps"):
+        if method == "DELETE" and plural != "leases":
+            self.world.audit.deleting_anything(raw)
+        if plural in ("ipujobs", "jobs", "pods"):
             (self.world.audit.created if method == "POST" else self.world.audit.deleted)(raw)
         return raw
 

@@ -6,13 +6,15 @@ import itertools
 from collections import deque
 
 START = 1_800_000_000
+# Airflow has been up for this long when a scenario starts.
+WARM_UP = 50
 # Every callback takes this long, so that no loop can stand still.
 TICK = 1e-5
 
 
 class Clock:
     def __init__(self):
-        self.now, self.ready, self.timers, self.order = float(START), deque(), [], itertools.count()
+        self.now, self.ready, self.timers, self.order = float(START - WARM_UP), deque(), [], itertools.count()
         self.processes, self.errors = [], []
 
     def time(self):
@@ -80,6 +82,14 @@ class Process(asyncio.AbstractEventLoop):
         if self.dead:
             self.call_later(1, task.cancel)
         return task
+
+    def run_in_executor(self, executor, work, *arguments):
+        future = self.create_future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def _finished(self, task):
         del self.tasks[task]

@@ -5,7 +5,7 @@ import contextlib
 import json
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.sandbox.controller import Controller
@@ -13,6 +13,7 @@ from airflow_ipu.sandbox.job_pods import SLEEP
 from airflow_ipu.sandbox.pool import Pool
 from airflow_ipu.sandbox.world import Signal
 from tests.simulation.api_server import stamp
+from tests.simulation.board import Board
 from tests.simulation.clock import until, wake
 from tests.simulation.job_controller import JobController
 
@@ -32,7 +33,7 @@ class Cluster:
     def __init__(self, world):
         self.world, self.api, self.spawn = world, world.api, world.process.spawn
         self.reconfigured, self.runs, self._attempts = Signal(), {}, Counter()
-        self.pool = Pool(self, IPUS)
+        self.pool, self.boards = Pool(self, IPUS), defaultdict(Board)
         self.listen("pods", self._on_pod)
         Controller(self, self.pool, node="node")
         self.job_controller = JobController(self)
@@ -101,6 +102,7 @@ class Run:
         self.fate = "ok" if self.sleeps else cluster.next_fate(self.instance)
         self.created_at, self.started_at, self.ended_at, self.exit_code = time.time(), None, None, None
         self.finished = self.is_lost = False
+        self.code = self._shard_report = None
         # When its bad fate struck.
         self.failed_at = self.hung_at = self.last_step_at = None
         self._states = {
@@ -127,6 +129,8 @@ class Run:
         if pull_seconds := self.world.scenario.readings.pull_seconds:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(until(self._is_deleted, self.changed), pull_seconds)
+        self.cluster.listen("configmaps", lambda raw, exists: wake(self.changed))
+        await until(lambda: self._is_deleted() or self._has_its_volumes(), self.changed)
         if not self._is_deleted():
             await self._work()
         if self.is_lost:
@@ -136,20 +140,34 @@ class Run:
             await self._stop()
         self.cluster.remove(self.raw, grace=0)
 
+    def _has_its_volumes(self):
+        volumes = (each["configMap"]["name"] for each in self.raw["spec"].get("volumes", ()) if "configMap" in each)
+        return all(name in self.cluster.api.objects["configmaps"] for name in volumes)
+
+    def _variable(self, name):
+        containers = (*self.raw["spec"]["containers"], *self.raw["spec"].get("initContainers", ()))
+        return next((each["value"] for one in containers for each in one.get("env", ()) if each["name"] == name), None)
+
     async def _work(self):
         self.started_at, dice = time.time(), self.world.dice
         self._states = {name: {"running": {"startedAt": self._now()}} for name in self._states}
+        self.code = self._variable("IPU_CODE_VERSION")
         self._announce("Started")
         self._print("started")
         self._report()
         if self.world.scenario.watchdog and not self.sleeps:
             self.cluster.spawn(self._step())
         for_ever = self.sleeps or (self.world.scenario.purpose == "serve" and self.fate in GOOD_FATES)
+        seconds = self.world.scenario.work_seconds or dice.choice([0.3, 3, 12, 25, 70]) * dice.uniform(0.9, 1.1)
+        board = self.cluster.boards[self._variable("IPU_SHARD_FOLDER")] if self.world.scenario.shards else None
+        if board:
+            self.cluster.spawn(self._take_shards(board))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(
-                None if for_ever else dice.choice([0.3, 3, 12, 25, 70]) * dice.uniform(0.9, 1.1)
-            ):
-                return await until(self._is_deleted, self.changed)
+            async with asyncio.timeout(None if for_ever or (board and self.fate in GOOD_FATES) else seconds):
+                await until(lambda: self._is_deleted() or self._shard_report, self.changed)
+            if self._is_deleted():
+                return
+            self.fate = self.fate if self.fate in GOOD_FATES else "ok"
         self.world.tell(f"pod {self.name}: {self.fate}")
         if self.fate in GOOD_FATES:
             self.finished = True
@@ -162,6 +180,14 @@ class Run:
         else:
             self.failed_at = time.time()
             await self._suffer()
+
+    async def _take_shards(self, board):
+        def is_at_work():
+            return self.is_running and not (self.hung_at or self._is_deleted())
+
+        if await board.work(self, self.world.scenario.shards, is_at_work):
+            self._shard_report = board.report()
+            wake(self.changed)
 
     async def _step(self):
         step, end = 0, "\r" if self.world.scenario.prints == "bar" else "\n"
@@ -203,6 +229,8 @@ class Run:
         if self.is_running:
             self.exit_code, self.ended_at, result = code, time.time(), json.dumps(self.result)
             in_log = self.world.scenario.result_in_log
+            if self.world.scenario.shards:
+                in_log, result = self.finished, json.dumps(self._shard_report) if self.finished else ""
             self._print(f"::ipu-result::{result}" if in_log else "ended")
             self._terminate(self._main, code, "" if in_log else result)
         # A kubelet reports late, and the containers' ends before the pod's.
@@ -222,7 +250,11 @@ class Run:
         others = [each for each in self.raw["status"].get("conditions", ()) if each["type"] != "Ready"]
         statuses = [{"name": name, "state": state} for name, state in self._states.items()]
         conditions = [*others, {"type": "Ready", "status": str(is_ready)}]
-        self._write({"phase": "Running", "containerStatuses": statuses, "conditions": conditions} | verdict)
+        status = {"phase": "Running", "containerStatuses": statuses, "conditions": conditions}
+        if inits := self.raw["spec"].get("initContainers"):
+            done = {"terminated": {"exitCode": 0, "reason": "Completed"}}
+            status["initContainerStatuses"] = [{"name": each["name"], "state": done} for each in inits]
+        self._write(status | verdict)
 
     def _write(self, status, manager="kubelet"):
         with contextlib.suppress(ApiError):

@@ -11,19 +11,37 @@ SWITCHES = [name for name, value in Readings() if isinstance(value, bool)]
 PROCESS_FAULTS = ("kill", "drain", "freeze briefly", "freeze", "freeze for long", "lose the reply")
 OUTAGES = ("cut the cluster briefly", "cut the cluster", "stall the watches", "cut Airflow briefly", "cut Airflow")
 ORDERS = ("cancel", "clear", "lower retries and clear", "reset", "reset and reap", "reap")
-FAULTS = PROCESS_FAULTS + OUTAGES + ORDERS
+AROUND_SWEEPS = ("cut the API server", "kill the sweeper", "freeze the sweeper", "copy the database", "delete the run")
+FAULTS = (*PROCESS_FAULTS, *OUTAGES, *ORDERS, *AROUND_SWEEPS, "expire the events", "refuse a delete")
+# Where a fault has done harm before, or would: between two steps that belong together.
+POINTS = (
+    "worker.*: POST (ipujobs|jobs|pods), answered",
+    "worker.*: (POST|PATCH) services",
+    "worker.*: PATCH services/model, answered",
+    "worker.*: PATCH ipujobs",
+    "worker.*: DELETE ipujobs",
+    "worker.*: POST configmaps",
+    "trigger.*: set variable",
+    "trigger.*: DELETE",
+    "trigger.*: POST ipujobs, answered",
+    "sweeper.*: DELETE",
+    "sweeper.*: PATCH leases",
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scenario:
     seed: int = 0
     # "finish"; "serve", in one run or in two at once; "detach", with a sensor; or "fall back", to a plain pod.
     purpose: str = "finish"
     runs: int = 1
+    # "deferred"; "blocking"; "pooled", which defers only if its worker is drained; or a sensor's "reschedule".
     mode: str = "deferred"
     # For each instance, what becomes of its pods, one after another. Any later one succeeds.
     fates: tuple = ((),)
-    # Each at a step of some process, counted from the start, or at a time.
+    # A point is a pattern for "PROCESS: REQUEST", and its fault strikes at the first request that matches.
+    faults_at_points: dict = field(default_factory=dict)
+    # At a step of a worker or a trigger, counted from the start, or at a time.
     faults_at_steps: dict = field(default_factory=dict)
     faults_at_times: dict = field(default_factory=dict)
     readings: Readings = field(default_factory=Readings)
@@ -44,6 +62,24 @@ class Scenario:
     gang: bool = False
     # For each run, if the runs wait their turn in the queue.
     priorities: tuple = ()
+    shards: int = 0
+    has_code: bool = False
+    api_servers: int = 1
+    # How long each pod works before it meets its fate. By default, that is drawn.
+    work_seconds: float = 0
+
+    @property
+    def faults(self):
+        return [*self.faults_at_points.values(), *self.faults_at_steps.values(), *self.faults_at_times.values()]
+
+    def __repr__(self):
+        """As it would be written, with only what differs from the defaults."""
+        given = {name: value for name, value in vars(self).items() if value != getattr(Scenario(), name)}
+        texts = {name: repr(value) for name, value in given.items()}
+        if "readings" in given:
+            switches = self.readings.model_dump(exclude_defaults=True)
+            texts["readings"] = f"Readings({', '.join(f'{name}={value!r}' for name, value in switches.items())})"
+        return f"Scenario({', '.join(f'{name}={text}' for name, text in texts.items())})"
 
 
 def drawn(seed):
@@ -56,6 +92,8 @@ def drawn(seed):
         purpose = "finish" if scenario.purpose == "detach" else scenario.purpose
         faults = scenario.faults_at_times | suspensions
         return replace(scenario, purpose=purpose, gang=True, launcher=False, faults_at_times=faults)
+    if seed % 7 == 5 and scenario.purpose == "finish":
+        return replace(scenario, shards=dice.choice([1, 5, 20]), launcher=False)
     if seed % 7 == 6 and scenario.purpose != "fall back":
         runs = 3 if scenario.purpose == "finish" else scenario.runs
         return replace(
@@ -85,7 +123,7 @@ def _plain(seed):
     def sometimes(chance, values, otherwise):
         return dice.choice(values) if dice.random() < chance else otherwise
 
-    purpose = dice.choice(["finish"] * 6 + ["serve", "detach", "detach", "fall back"])
+    purpose = dice.choice(["finish"] * 6 + ["serve", "serve", "detach", "detach", "fall back"])
     switches = {name: dice.random() < 0.5 for name in SWITCHES} | {"injects_sidecar": dice.random() < 0.1}
     readings = Readings(
         **switches,
@@ -105,11 +143,16 @@ def _plain(seed):
     return Scenario(
         seed=seed,
         purpose=purpose,
-        runs=dice.choice([1, 2]) if purpose == "serve" else 1,
-        mode=dice.choice(["blocking", "deferred", *["reschedule"] * (purpose == "detach")]),
+        runs=dice.choice([1, 2, 2]) if purpose == "serve" else 1,
+        mode=dice.choice(["blocking", "pooled", "deferred", "deferred", *["reschedule"] * (purpose == "detach")]),
         fates=tuple(map(tuple, fates)),
         faults_at_steps={dice.randrange(dice.choice([60, 150, 300])): fault for fault in faults[:split]},
         faults_at_times={round(dice.uniform(0, dice.choice([30, 150])), 2): fault for fault in faults[split:]},
+        faults_at_points={
+            dice.choice(POINTS): dice.choice((*PROCESS_FAULTS, "cancel")) for _ in range(dice.choice([0, 0, 0, 1]))
+        },
+        has_code=dice.random() < 0.2,
+        api_servers=dice.choice([1, 1, 2]),
         readings=readings,
         launcher=purpose in ("finish", "detach") and instances < 3 and dice.random() < 0.2,
         policy=dice.choice(["OnFailure", "OnFailure", "OnFailure", "Never", "ExitCode"]),
@@ -131,6 +174,13 @@ def every_fault_at_every_step(count_steps):
         plain = Scenario(mode=mode)
         for step, fault in itertools.product(range(count_steps(plain)), faults):
             yield replace(plain, faults_at_steps={step: fault})
+
+
+def every_death_in_a_replacement(count_steps):
+    """Two runs publish a service under one name, and a worker with no retry is lost at any step."""
+    plain = Scenario(purpose="serve", runs=2, mode="blocking", retries=0)
+    for step, fault in itertools.product(range(count_steps(plain)), ("kill", "drain", "freeze for long")):
+        yield replace(plain, faults_at_steps={step: fault})
 
 
 def every_fate_of_two_instances():

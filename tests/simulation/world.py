@@ -3,47 +3,56 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import random
+import re
 import sys
+import tempfile
 import time
 import traceback
+from pathlib import Path
 from unittest import mock
 
-from airflow_ipu.admin.reaper import Variables, account_for, reap, reap_records
-from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.ownership import TaskFacts
 from airflow_ipu.lifecycle.plan import plan_to_sense, plan_workload
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime.cluster import Cluster as Connection
+from airflow_ipu.lifecycle.sweeps import DATABASE_KEY
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.workload import Workload
-from tests.simulation.airflow import CONFIG, AirflowDown, Task
+from tests.simulation.airflow import Task
 from tests.simulation.api_server import ApiServer
+from tests.simulation.api_servers import Copy, Database, reap_by_hand, start_api_server
 from tests.simulation.audit import Audit
 from tests.simulation.client import SimulatedClient
 from tests.simulation.clock import START, Clock, Process
 from tests.simulation.cluster import IPUS, LIMIT, Cluster
+from tests.simulation.scenario import ORDERS
 
 HORIZON = 6 * 3600
 SECONDS = {
     "freeze briefly": 8,
     "freeze": 65,
     "freeze for long": 300,
+    "freeze the sweeper": 300,
     "cut the cluster briefly": 6,
     "cut the cluster": 200,
+    "cut Airflow briefly": 10,
+    "cut Airflow": 120,
+    "cut the API server": 120,
+    "refuse a delete": 200,
 }
-SECONDS |= {"cut Airflow briefly": 10, "cut Airflow": 120}
 
 
 class World:
-    def __init__(self, scenario):
+    def __init__(self, scenario, code_folder):
         self.scenario, self.dice, self.clock = scenario, random.Random(scenario.seed), Clock()
-        self.process, self.began = Process(self.clock, "world"), START
+        self.process, self.began, self._code_folder = Process(self.clock, "world"), START, code_folder
         self.story, self.steps, self.faults, self.variables, self.tasks = [], 0, [], {}, []
         self.cluster_down_until = self.airflow_down_until = self.watches_stalled_at = self.logs_muted_at = 0
+        self.api_down_since = self.api_down_until = self._edits = 0
+        self.unreached_points, self.points_of_steps, self.undeletable = dict(scenario.faults_at_points), {}, None
         self.api, self.audit = ApiServer(self.process, scenario.job_quota), Audit(self)
         self.cluster, self._is_over = Cluster(self), False
+        self.database, self.api_servers = Database(self), []
 
     @property
     def has_had_cluster_outage(self):
@@ -52,52 +61,116 @@ class World:
     @property
     def may_be_unheard(self):
         """Whether the scenario has a fault that can keep Airflow's answer from a worker."""
-        faults = (*self.scenario.faults_at_steps.values(), *self.scenario.faults_at_times.values())
-        return any(fault.startswith(("cut Airflow", "lose", "freeze")) for fault in faults)
+        return any(fault.startswith(("cut Airflow", "cut the API", "lose", "freeze")) for fault in self.scenario.faults)
+
+    @property
+    def run_state(self):
+        if not self._is_over:
+            return "running"
+        return "failed" if any(task.state == "failed" for task in self.tasks) else "success"
+
+    @property
+    def database_id(self):
+        return json.loads(self.variables[DATABASE_KEY])["id"]
 
     def tell(self, text):
         self.story.append((self.clock.now - START, text))
 
+    def edit_code(self):
+        """Each try finds the folder changed."""
+        if self.scenario.has_code:
+            self._edits += 1
+            (self._code_folder / "train.py").write_text(f"# Edit {self._edits}")
+
     async def step(self, what):
         """Called before each request and before its reply. Returns the fault that strikes there, if any."""
         process, fault = asyncio.get_running_loop(), None
-        if not process.dead:
+        point = f"{process.name}: {what}"
+        if not process.dead and hasattr(process, "task"):
             fault, self.steps = self.scenario.faults_at_steps.get(self.steps), self.steps + 1
+            if fault:
+                self.points_of_steps[self.steps - 1] = (
+                    re.sub(r"(-[0-9a-f]{10,}\S*?|_uid-\d+)(?=,|/|$)", ".*", point) + "$"
+                )
+        if self.unreached_points and not (process.dead or fault) and time.time() >= START:
+            fault = self.unreached_points.pop(
+                next((each for each in self.unreached_points if re.match(each, point)), None), None
+            )
         fault = None if self._is_over else fault
         if fault:
-            self._inflict(fault, process, f"at step {self.steps - 1} ({process.name}: {what})")
+            self._inflict(fault, process, f"at {point}")
         await asyncio.sleep(0.004)
         if process.dead:
             raise asyncio.CancelledError
         return fault
 
     def _inflict(self, fault, process, when):
-        task = getattr(process, "task", None) or self.dice.choice(self.tasks[-self.scenario.runs :])
-        process = process or task.process
-        is_order = fault in ("cancel", "clear", "lower retries and clear", "reset", "reset and reap", "reap")
-        if self._is_over or (is_order and time.time() < self.airflow_down_until):
+        needs_the_api = fault in (*ORDERS, "delete the run")
+        if self._is_over or (needs_the_api and time.time() < max(self.airflow_down_until, self.api_down_until)):
             return
         self.tell(f"FAULT: {fault}, {when}")
         self.faults.append(fault)
-        is_tasks = hasattr(process, "task") and not process.dead
-        if fault == "kill" and is_tasks:
-            task.kill(process)
-        elif fault == "drain" and is_tasks and process.backlog is None:
-            task.terminate(process) if process is task.worker else task.kill(process)
-        elif fault.startswith("freeze") and is_tasks:
+        if process in self.api_servers and fault.startswith(("kill", "drain", "freeze")):
+            return self._strike_sweeper(process, fault)
+        task = getattr(process, "task", None) or self.dice.choice(self.tasks[-self.scenario.runs :])
+        if fault.endswith("the sweeper"):
+            self._strike_sweeper(self.dice.choice(self.api_servers), fault)
+        elif fault.startswith(("kill", "drain", "freeze")):
+            self._strike_process(task, process or task.process, fault)
+        elif fault.startswith("cut"):
+            self._cut(fault)
+        elif needs_the_api:
+            self._order(task, fault)
+        else:
+            self._change_the_scene(fault)
+
+    def _strike_process(self, task, process, fault):
+        if not hasattr(process, "task") or process.dead:
+            return
+        if fault.startswith("freeze"):
             task.freeze(process, SECONDS[fault])
-        elif fault.startswith("cut the cluster"):
-            self.cluster_down_until = time.time() + SECONDS[fault]
-        elif fault == "stall the watches":
-            self.watches_stalled_at = time.time()
-        elif fault == "suspend":
-            self.process.spawn(self.cluster.job_controller.suspend(self.dice.choice([5, 100])))
-        elif fault == "mute the logs":
-            self.logs_muted_at = time.time()
-        elif fault.startswith("cut Airflow"):
-            self.airflow_down_until = time.time() + SECONDS[fault]
+        elif fault == "kill":
+            task.kill(process)
+        elif process.backlog is None:
+            task.drain(process) if process is task.worker else task.kill(process)
+
+    def _strike_sweeper(self, process, fault, seconds=15):
+        if fault.startswith("freeze"):
+            process.freeze()
+            self.process.call_later(seconds := SECONDS[fault], process.thaw)
+        elif not process.dead:
+            process.kill()
+            self.process.call_later(seconds, self._restart_api_server, self.api_servers.index(process))
+        self.audit.sweeps_hindered(seconds)
+
+    def _restart_api_server(self, number):
+        if time.time() < self.api_down_until:
+            return self.process.call_at(self.api_down_until, self._restart_api_server, number)
+        self.api_servers[number] = start_api_server(self, self.database, f"sweeper {number}")
+
+    def _cut(self, fault):
+        seconds = SECONDS[fault]
+        self.audit.sweeps_hindered(seconds)
+        if fault.startswith("cut the cluster"):
+            self.cluster_down_until = time.time() + seconds
+            return
+        if fault == "cut the API server":
+            self.api_down_since = self.api_down_since if time.time() < self.api_down_until else time.time()
+            self.api_down_until = time.time() + seconds
+            for process in self.api_servers:
+                self._strike_sweeper(process, "kill", seconds)
+        else:
+            self.airflow_down_until = time.time() + seconds
+        for task in self.tasks:
+            task.lose_airflow(seconds)
+
+    def _order(self, task, fault):
+        if fault == "delete the run":
+            self.audit.cancelled.update(self.tasks)
             for each in self.tasks:
-                each.lose_airflow(SECONDS[fault])
+                each.remove()
+        elif task.state == "removed":
+            pass
         elif fault == "cancel":
             self.audit.cancelled.add(task)
             task.cancel()
@@ -107,30 +180,26 @@ class World:
         elif "reset" in fault:
             task.reset()
         if "reap" in fault:
-            Process(self.clock, "reaper").spawn(self._reap(knows_max_tries=self.dice.random() < 0.5))
+            look_up = self.dice.choice([self.database.look_up, self.database.look_up_as_a_task])
+            Process(self.clock, "reaper").spawn(reap_by_hand(self.database, look_up))
 
-    async def _reap(self, knows_max_tries):
-        def look_up(ref):
-            if time.time() < self.airflow_down_until:
-                raise AirflowDown
-            task, states = (
-                next(each for each in self.tasks if each.task_id == ref.task_id),
-                {each.state for each in self.tasks},
-            )
-            run_state = "running" if not self._is_over else "failed" if "failed" in states else "success"
-            return TaskFacts(task.state, run_state, task.max_tries if knows_max_tries else None)
-
-        with contextlib.suppress(KubeError, AirflowDown):
-            place = JobRef(conn_id="main", namespace="default")
-            variables = Variables(self._variable_keys, self.variables.get, self.variables.pop, self._set_variable)
-            account_for(await reap(Connection(CONFIG), place, "simulated", look_up, False), variables)
-            reap_records(variables, look_up, False)
-
-    def _set_variable(self, key, text, description):
-        self.variables[key] = text
-
-    def _variable_keys(self, prefix):
-        return [key for key in self.variables if key.startswith(prefix)]
+    def _change_the_scene(self, fault):
+        if fault == "stall the watches":
+            self.watches_stalled_at = time.time()
+        elif fault == "suspend":
+            self.process.spawn(self.cluster.job_controller.suspend(self.dice.choice([5, 100])))
+        elif fault == "mute the logs":
+            self.logs_muted_at = time.time()
+        elif fault == "expire the events":
+            self.api.objects["events"].clear()
+        elif fault == "refuse a delete":
+            self.undeletable = next(iter(self.api.objects["ipujobs"]), None)
+            self.audit.refuse(self.undeletable, SECONDS[fault])
+            self.process.call_later(SECONDS[fault], setattr, self, "undeletable", None)
+        elif fault == "copy the database":
+            # At the same address, only an original that goes on sweeping shows a copy up.
+            is_hindered = any(each.startswith(("cut", "kill", "drain", "freeze")) for each in self.scenario.faults)
+            start_api_server(self, Copy(self, "elsewhere" if is_hindered else Database.address), "the copy's sweeper")
 
     def _watchdog(self):
         progress = {"pattern": r"step (?P<step>\d+)", "stall_after": LIMIT, "start_within": LIMIT}
@@ -154,6 +223,10 @@ class World:
             workload |= {"port": 8000, "name": "model"}
         if scenario.purpose == "fall back":
             workload |= {"ipus": 64, "fallback": [{"accelerator": "nvidia", "image": "image"}]}
+        if scenario.shards:
+            workload |= {"shards": scenario.shards, "storage": {"claim": "models"}}
+        if scenario.has_code:
+            workload |= {"code": str(self._code_folder)}
         options = RunOptions(
             restart_policy=policy, keep=scenario.keep, wait=scenario.purpose != "detach", **self._watchdog()
         )
@@ -162,18 +235,15 @@ class World:
         return lambda owner: plan_workload(workload, options, owner, "main", "default", 64)
 
     async def _all_ended(self):
-        reap_at = START + HORIZON / 2
         while not all(task.has_ended for task in self.tasks):
             assert time.time() < START + HORIZON, "a task never ends"
-            # A queued task may need the IPUs of an orphan. The reaper runs for nothing else, so it hides no stuck task.
-            if time.time() >= reap_at:
-                reap_at += HORIZON
-                if self.audit.orphans():
-                    await self._reap(knows_max_tries=False)
             await asyncio.sleep(5)
 
     async def play(self):
         scenario = self.scenario
+        self.api_servers = [start_api_server(self, self.database, f"sweeper {n}") for n in range(scenario.api_servers)]
+        await asyncio.sleep(START - time.time())
+        self.process.spawn(self.audit.watch())
         if scenario.hog_seconds:
             self.process.spawn(self.cluster.hog(scenario.hog_seconds))
         mode = scenario.mode.replace("reschedule", "blocking")
@@ -187,16 +257,15 @@ class World:
                 Task(self, "sensor", lambda owner: plan_to_sense(RunOptions(**self._watchdog())), scenario.mode, job)
             )
             await self._all_ended()
-        await asyncio.sleep(max(scenario.faults_at_times, default=0) + START - time.time() + 1)
+        await asyncio.sleep(max([scenario.hog_seconds, *scenario.faults_at_times]) + START - time.time() + 1)
         await self._all_ended()
         self._is_over = True
-        # Long enough for every frozen process to wake, and every outage to pass.
-        await asyncio.sleep(1000)
-        self.audit.before_reaping()
-        await asyncio.sleep(3600)
-        await self._reap(knows_max_tries=False)
-        await asyncio.sleep(60)
-        self.audit.after_reaping()
+        while not self.audit.has_settled():
+            assert time.time() < START + 2 * HORIZON, "the cluster never settles"
+            await asyncio.sleep(20)
+        self.audit.check_what_is_left()
+        await reap_by_hand(self.database, self.database.look_up)
+        self.audit.check_records()
 
 
 @contextlib.contextmanager
@@ -215,7 +284,7 @@ def simulating():
             loop.create_task(generator.aclose())
 
     def play(scenario):
-        current[:] = [world := World(scenario)]
+        current[:] = [world := World(scenario, Path(folder))]
         random.seed(scenario.seed)
         main = world.process.spawn(world.play())
         world.clock.run(lambda: main.done() or world.clock.errors)
@@ -232,6 +301,7 @@ def simulating():
     # Or a collection would close some generator at a step that differs from run to run.
     gc.disable()
     with (
+        tempfile.TemporaryDirectory() as folder,
         mock.patch("time.time", now),
         mock.patch("time.monotonic", now),
         mock.patch("airflow_ipu.runtime.cluster.Client", client),

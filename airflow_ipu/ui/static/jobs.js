@@ -31,6 +31,7 @@ function painted(node, id) {
 
 function taskLink(job) {
   if (!job.dag_id) return el("span", "muted", "Not from this Airflow");
+  if (!job.has_task) return el("span", "muted", `${job.dag_id} › ${taskName(job)}, which was deleted`);
   const [dag, run, task] = [job.dag_id, job.run_id, job.task_id].map(encodeURIComponent);
   const link = el("a", "", `${job.dag_id} › ${taskName(job)}`);
   link.href = `../dags/${dag}/runs/${run}/tasks/${task}${job.map_index >= 0 ? `/mapped/${job.map_index}` : ""}/plugin/ipu`;
@@ -99,6 +100,16 @@ function list(cluster) {
   return keyed("list", el("div", "", table(columns, rows), matching.length > limit && more));
 }
 
+function sweeps({ swept_at: sweptAt, unswept, left_by_sweep: left }) {
+  const last = sweptAt ? `Last swept for orphans ${duration(now() - sweptAt)} ago.` : "Not swept for orphans yet.";
+  return keyed("sweeps", el(
+    "div", "sweeps",
+    el("p", "muted", last),
+    unswept && el("p", "notice", `Nothing sweeps this namespace, so a task that is killed may leave its job here. ${unswept}`),
+    ...left.map((line) => el("p", "notice", line)),
+  ));
+}
+
 function section(cluster) {
   const waiting = cluster.jobs.filter((job) => ["waiting", "queued"].includes(job.state)).length;
   // The proxy is reached through the API server, so it is not to blame when that is out.
@@ -113,13 +124,14 @@ function section(cluster) {
     !blind && el("p", "summary", `${cluster.has_ipus ? capacity : "This cluster has no IPUs"} · ${waiting} waiting`),
     !blind && bar(cluster),
     !blind && list(cluster),
+    sweeps(cluster),
   );
 }
 
 function draw() {
   if (!clusters) return show();
   assignColours();
-  const hint = "No connection is listed for this page. An administrator can list them in [ipu] ui_connections.";
+  const hint = "No task that you may see has a job now. An administrator can list namespaces to show always, in [ipu] ui_connections.";
   show(...(clusters.length ? clusters.map(section) : [el("p", "empty", hint)]));
 }
 

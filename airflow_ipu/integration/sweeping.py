@@ -1,0 +1,79 @@
+"""Runs the sweeper in Airflow's API server, on a thread and an event loop of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from airflow_ipu.admin.sweeper import Sweeper, database_record
+from airflow_ipu.integration import database, settings, telemetry
+from airflow_ipu.integration.connections import api_servers_config
+from airflow_ipu.runtime.cluster import ClusterConfig
+
+log = logging.getLogger(__name__)
+
+# The next sweep soon follows, so a request is hardly retried.
+PATIENCE = 3
+START_SECONDS = 30
+
+
+@contextlib.asynccontextmanager
+async def sweeping(_: object) -> AsyncIterator[None]:
+    """The app's lifespan. An exception here would stop the whole server."""
+    loop = asyncio.new_event_loop()
+    has_ids = threading.Event()
+    task = loop.create_task(_sweep(has_ids))
+    thread = threading.Thread(
+        target=loop.run_until_complete, args=[asyncio.wait([task])], name="ipu-sweeper", daemon=True
+    )
+    thread.start()
+    # No task can start before the server listens, so none has to make an id.
+    await asyncio.to_thread(has_ids.wait, START_SECONDS)
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        await asyncio.to_thread(thread.join, 2)
+
+
+async def _sweep(has_ids: threading.Event) -> None:
+    while True:
+        try:
+            sweeper = new_sweeper()
+            database_record(sweeper.variables, sweeper.address, sweeper.every)
+            _installation()
+            break
+        except Exception as error:
+            log.warning("Cannot begin to sweep for orphaned IPU jobs: %s", type(error).__name__)
+        finally:
+            has_ids.set()
+        await asyncio.sleep(START_SECONDS)
+    if sweeper.every:
+        await sweeper.run()
+
+
+def new_sweeper() -> Sweeper:
+    return Sweeper(
+        every=settings.reap_every(),
+        variables=database.StoredVariables(),
+        look_up=database.look_up,
+        address=database.address(),
+        installation=_installation,
+        cluster_config=_cluster_config,
+        listed=settings.ui_places(),
+        on_reaped=telemetry.record_reaped,
+        on_tidy=database.let_states_expire,
+    )
+
+
+def _installation() -> str | None:
+    settings.make_installation_if_missing()
+    return settings.known_installation()
+
+
+async def _cluster_config(conn_id: str) -> ClusterConfig:
+    return replace(await api_servers_config(conn_id), patience=PATIENCE)

@@ -1,0 +1,40 @@
+"""Whether a task that does not set `deferrable` defers."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from airflow_ipu.integration import compat, settings
+
+DEFAULT_POOL = "default_pool"
+
+
+def why_not_deferred(operator: Any) -> str | None:
+    """None if it should defer."""
+    from airflow_ipu.integration import health
+
+    if settings.default_deferrable():
+        return None
+    if settings.is_chosen("operators", "default_deferrable"):
+        return "[operators] default_deferrable is set to False"
+    if limit := _limit_that_would_lapse(operator):
+        return f"{limit} would not count it while it is deferred"
+    said = asyncio.run(health.ask())
+    if said is None or said.scheduler_heartbeat is None:
+        return "Airflow's health route does not say whether a triggerer runs"
+    return None if said.has_triggerer else "no triggerer is running"
+
+
+def _limit_that_would_lapse(operator: Any) -> str | None:
+    # `airflow-ipu pool` makes a pool that counts deferred tasks.
+    if operator.pool not in (DEFAULT_POOL, getattr(operator, "ipu_pool", None)):
+        return f"its pool {operator.pool}"
+    if settings.is_chosen("core", "max_active_tasks_per_dag"):
+        return "[core] max_active_tasks_per_dag"
+    if operator.dag.max_active_tasks != compat.conf.getint("core", "max_active_tasks_per_dag"):
+        return "its DAG's max_active_tasks"
+    for name in ("max_active_tis_per_dag", "max_active_tis_per_dagrun"):
+        if getattr(operator, name) is not None and not compat.LIMITS_DEFERRED_TASKS:
+            return f"its {name}"
+    return None

@@ -1,0 +1,41 @@
+"""Finds the teardown task that deletes a task's job. Airflow skips teardowns when a run times out."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from airflow.sdk import XComArg
+
+from airflow_ipu.operators.existing import IPUDeleteOperator
+
+
+def teardown_of(operator: Any) -> str | None:
+    """Its task id."""
+    for task in operator.dag.tasks:
+        kind = task.operator_class if task.is_mapped else type(task)
+        if (
+            task.is_teardown
+            and isinstance(kind, type)
+            and issubclass(kind, IPUDeleteOperator)
+            and _acts_on(task, operator)
+        ):
+            return task.task_id
+    return None
+
+
+def _acts_on(task: Any, operator: Any) -> bool:
+    """Whether the task's `job` is the operator's: by its output, by the output of a task between, or by its name."""
+    job = _job_of(task)
+    if isinstance(job, str):
+        is_pulled = re.search(rf"""xcom_pull\([^)]*["']{re.escape(operator.task_id)}["']""", job) is not None
+        return is_pulled or job.strip() == getattr(operator, "name", None)
+    sources = [source for source, _ in XComArg.iter_xcom_references(job)]
+    return any(source.task_id == operator.task_id or _acts_on(source, operator) for source in sources)
+
+
+def _job_of(task: Any) -> Any:
+    if not task.is_mapped:
+        return getattr(task, "job", None)
+    mapped = task.expand_input.value
+    return task.partial_kwargs.get("job", mapped.get("job") if isinstance(mapped, dict) else mapped)

@@ -1,0 +1,82 @@
+"""Which namespaces the pages read, and what a user may see of each."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails
+
+from airflow_ipu.admin.sweeper import recorded_namespaces
+from airflow_ipu.integration import database, settings
+from airflow_ipu.integration.connections import api_servers_clusters
+from airflow_ipu.integration.internals import get_auth_manager
+from airflow_ipu.lifecycle.sweeps import RENEW_SECONDS, SweepReport, UsedNamespace, read
+from airflow_ipu.ui.survey import FRESH_SECONDS, Survey, Surveyor
+
+# Any task can record a namespace, and each costs the API server its watches.
+MOST_RECORDED = 16
+UNEXPLAINED = "The cluster cannot be read. Those who may edit the connection see why."
+UNSWEPT = "Those who may edit the connection see why."
+
+
+class Namespaces:
+    """Those that an administrator has listed, and those in which tasks may have jobs."""
+
+    def __init__(self) -> None:
+        self._surveyors: dict[tuple[str, str | None], Surveyor] = {}
+        self._recorded: list[UsedNamespace] = []
+        self._recorded_at = -FRESH_SECONDS - 1.0
+
+    async def surveyed(self, conn_id: str | None = None, namespace: str | None = None) -> list[Surveyor]:
+        """Only those that match, where a connection or a namespace is given."""
+        if time.monotonic() > self._recorded_at + FRESH_SECONDS:
+            self._recorded, self._recorded_at = await asyncio.to_thread(_in_use), time.monotonic()
+        listed = await self._survey([place for place in settings.ui_places() if conn_id in (None, place[0])])
+        known = {(each.last.kubernetes_conn_id, each.last.namespace) for each in listed if each.last}
+        recorded = [
+            (used.conn_id, used.namespace)
+            for used in self._recorded
+            if conn_id in (None, used.conn_id) and namespace in (None, used.namespace)
+        ]
+        return listed + await self._survey([place for place in recorded if place not in known][:MOST_RECORDED])
+
+    async def _survey(self, places: Sequence[tuple[str, str | None]]) -> list[Surveyor]:
+        surveyors = [self._surveyors.setdefault(place, Surveyor(*place, api_servers_clusters)) for place in places]
+        await asyncio.gather(*(surveyor.survey() for surveyor in surveyors))
+        return surveyors
+
+
+def _in_use() -> list[UsedNamespace]:
+    """Less those that a sweep has found empty since a task last used them."""
+    variables = database.StoredVariables()
+
+    def is_empty(used: UsedNamespace) -> bool:
+        report = read(SweepReport, variables.get(used.report_key)) or SweepReport()
+        return not (report.found or report.problem) and (report.swept_at or 0) > used.used_at + 2 * RENEW_SECONDS
+
+    return [used for used in recorded_namespaces(variables) if not is_empty(used)]
+
+
+def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
+    manager = get_auth_manager()
+    dags, listed = manager.get_authorized_dag_ids(user=user), settings.ui_places()
+    shown = []
+    for surveyor in surveyors:
+        assert surveyor.last
+        survey = surveyor.last
+        details = ConnectionDetails(conn_id=survey.kubernetes_conn_id)
+        is_editor = manager.is_authorized_connection(method="PUT", user=user, details=details)
+        # A job of no DAG here has no DAG's permissions to go by.
+        jobs = [row for row in survey.jobs if row.dag_id in dags or (is_editor and not row.has_task)]
+        survey = replace(survey, jobs=jobs)
+        if not is_editor:
+            # These may quote a credential plugin, or name another DAG's job.
+            survey.problem, survey.unswept = survey.problem and UNEXPLAINED, survey.unswept and UNSWEPT
+            survey.left_by_sweep = []
+        if jobs or surveyor.place in listed or (is_editor and (survey.problem or survey.unswept)):
+            shown.append(survey)
+    return shown

@@ -1,0 +1,120 @@
+"""Faults to put into the product's own source, one at a time. The simulation must find each."""
+
+import importlib.machinery
+from pathlib import Path
+from typing import NamedTuple
+
+PACKAGE = Path(__file__).parents[2] / "airflow_ipu"
+
+
+class Fault(NamedTuple):
+    # How the audit's complaint begins.
+    found_as: str
+    # Each text occurs once in the package.
+    replacements: dict
+
+
+FAULTS = {
+    "never resubmit": Fault("no recovery", {"if failure is None or not plan.choices:": "if True:"}),
+    "never sweep": Fault("leak", {"if since < now - finding.must_last and": "if False and"}),
+    "sweep a live job": Fault(
+        "waste", {"if task.state not in ENDED and not (task.state is None": "if task.state == 'running' and not (None"}
+    ),
+    "sweep from a copy": Fault(
+        "waste: a copy",
+        {"if not is_in_step:": "if False:", "if time.monotonic() < self._unchanged_since + watch:": "if False:"},
+    ),
+    "keep a deleted run's job": Fault("leak", {'return True, "its DAG run was deleted"': "return False, ''"}),
+    "delete a half-published service": Fault(
+        "waste", {"if not is_published and in_service == finding.job.name:": "if False:"}
+    ),
+    "keep a replaced service": Fault(
+        "leak", {"if is_published and in_service not in (None, finding.job.name):": "if False:"}
+    ),
+    "switch to a deleted job": Fault("waste", {"await services.rule_out(cluster, job, service, patience)": "pass"}),
+    "resume during an outage": Fault("no recovery", {"await health.await_api(self.log.say)": "pass"}),
+    "stop for a drain": Fault(
+        "no recovery", {"may_defer = self.deferring is not Deferring.NEVER": "may_defer = False"}
+    ),
+    "believe Completed": Fault("lie", {"if all(instance.ran_to_its_end for instance in instances):": "if True:"}),
+    "charge evictions to the policy": Fault(
+        "no recovery", {"outcome.infra_restarts = instances.infra_restarts": "pass"}
+    ),
+    "miss an instance's only pod": Fault(
+        "no recovery",
+        {"return not all(instance.latest for instance in Instances(self.job, self._history))": "return False"},
+    ),
+    "trust a woken worker's leftovers": Fault(
+        "waste",
+        {
+            "if prepared.leftovers:": "if False:",
+            "        if step.ledger != self._saved:": "        self.ledger = step.ledger\n        if step.ledger != self._saved:",
+        },
+    ),
+    "pack the code for each try": Fault(
+        "lie: the attempts", {"saved.ipu_seconds, saved.snapshots": "saved.ipu_seconds, {}"}
+    ),
+    "keep shards over a clear": Fault("lie: shard", {"naming.digest(ledger.began_at)": "'same'"}),
+    "count successes, not instances": Fault(
+        "lie: instance",
+        {
+            "    if not (instances.job.completed and all(instance.may_have_succeeded": (
+                "    pods = [pod for instance in instances for pods in instance.roles.values() for pod in pods]\n"
+                "    if instances.job.completed and sum(pod.succeeded for pod in pods) >= len(instances):\n"
+                "        return Reached()\n"
+                "    if not (instances.job.completed and all(instance.may_have_succeeded"
+            )
+        },
+    ),
+    "take any other state for a cancel": Fault(
+        "waste: the healthy",
+        {
+            "facts = facts if await self._is_current(said) else said": "facts = facts if await self._is_current(said) else TaskFacts('failed')"
+        },
+    ),
+    "trust the node's clock": Fault(
+        "lie: instance",
+        {
+            "ran_on = run.cut_short or main.exit_code is None": "ran_on = main.exit_code is None",
+            "if at and newest and written_at else at or None": "if False else at or None",
+        },
+    ),
+    "judge without a fresh read": Fault(
+        "waste: the healthy", {"return now >= self.due_at and not self.unchecked": "return now >= self.due_at"}
+    ),
+    "miss a pod while the watch is stalled": Fault(
+        "", {"self.needs_fresh_read |= unlisted or (self.exists and not self._jobs.get(self.job.name))": "pass"}
+    ),
+    "delete a later try's job": Fault("waste", {"and owner.try_number > asking_try:": "and False:"}),
+    "date a pod that only events show by now": Fault(
+        "", {"history.see_absent(pod.uid, min([time.time(), *successors]))": "history.see_absent(pod.uid, time.time())"}
+    ),
+    "run beside a pod that is starting": Fault(
+        "waste",
+        {
+            "live = (pod for pod in history.pods.values() if not pod.ended)": "live = (pod for pod in history.pods.values() if not pod.ended and pod.started_at)"
+        },
+    ),
+    "wait for a sidecar": Fault("leak", {"status = _as_its_pods_show(instances)": "pass"}),
+    "forget a replacement outside the policy": Fault(
+        "waste", {"if restart is Restart.NONE and instance.was_disrupted and": "if False and"}
+    ),
+    "doubt a rank that was counted": Fault(
+        "", {"if not (pod.vanished and (pod.instance, pod.worker) in instances.job.succeeded_roles)": ""}
+    ),
+    "lose a queued job's pods": Fault("waste", {"job.beside(job.name, job.uid or seen.pod.job_key)": "job"}),
+}
+
+
+def plant(name):
+    sources = {}
+    for old, new in FAULTS[name].replacements.items():
+        (file,) = (str(file) for file in PACKAGE.rglob("*.py") for _ in range(file.read_text().count(old)))
+        sources[file] = sources.get(file, Path(file).read_text()).replace(old, new)
+    loader = importlib.machinery.SourceFileLoader
+    get_code = loader.get_code
+
+    def with_fault(self, module):
+        return compile(sources[self.path], self.path, "exec") if self.path in sources else get_code(self, module)
+
+    loader.get_code = with_fault
