@@ -14,5 +14,4 @@ with DAG("ipu_distributed", doc_md=__doc__):
         workers=2,
         poprun=PopRun(replicas=8, ipus_per_replica=2, instances=4, interface="eth0"),
         storage=Storage(claim="models"),
-        deferrable=True,
     )

@@ -22,5 +22,4 @@ with DAG("ipu_from_form", params=FORM, doc_md=__doc__):
         env={"CRASH_AFTER_EPOCH": 3},
         storage=Storage(claim="models"),
         outlets=[Asset("digits_model")],
-        deferrable=True,
     )

@@ -11,7 +11,6 @@ with DAG("ipu_real_cluster", is_paused_upon_creation=True, doc_md=__doc__):
         ipus=1,
         host=Host(cpu=8, memory="32Gi", shared_memory="10Gi"),
         storage=Storage(claim="models"),
-        deferrable=True,
     )
     def fit_line(steps: int) -> float:
         import os

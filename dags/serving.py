@@ -8,7 +8,6 @@ from airflow.sdk import DAG, task
 from airflow_ipu import IPUDeleteOperator, IPUScaleOperator, IPUServeOperator, IPUTrainingOperator, Storage
 
 JOB = {
-    "deferrable": True,
     "image": "sandbox.invalid/python",
     "code": "programs/digits",
     "storage": Storage(claim="models"),

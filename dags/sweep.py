@@ -5,7 +5,6 @@ from airflow.sdk import DAG, task
 from airflow_ipu import IPUInferenceOperator, IPUTrainingOperator, Storage
 
 JOB = {
-    "deferrable": True,
     "ipu_priority": 0,
     "image": "sandbox.invalid/python",
     "code": "programs/digits",

@@ -5,7 +5,7 @@ from airflow.sdk import dag, task
 
 @dag(doc_md=__doc__)
 def ipu_taskflow():
-    @task.ipu(image="sandbox.invalid/python", ipus=2, deferrable=True)
+    @task.ipu(image="sandbox.invalid/python", ipus=2)
     def count_primes(below: int) -> int:
         import math
 

@@ -5,7 +5,6 @@ from airflow.sdk import DAG, task
 from airflow_ipu import IPUTrainingOperator, Progress, RestartPolicy, Storage
 
 JOB = {
-    "deferrable": True,
     "ipu_priority": 10,
     "image": "sandbox.invalid/python",
     "code": "programs/digits",

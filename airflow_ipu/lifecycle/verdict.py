@@ -161,14 +161,18 @@ def _failed_pods(instances: Instances, wait: RunWait) -> list[PodRun]:
     failed = [
         instance for instance in unfinished if is_service or not (instance.deciding and instance.may_have_succeeded)
     ]
-    pods = [pod for instance in failed for pod in instance.latest if went_wrong(pod, wait)]
-    # So may one worker of several, where the controller has said so already.
-    pods = [pod for pod in pods if not (pod.vanished and (pod.instance, pod.worker) in instances.job.succeeded_roles)]
+
+    def has_failed(pod: PodRun) -> bool:
+        # So may one worker of several, where the controller has said so already.
+        is_counted = pod.vanished and (pod.instance, pod.worker) in instances.job.succeeded_roles
+        return went_wrong(pod, wait) and not is_counted
+
+    pods = [pod for instance in failed for pod in instance.latest if has_failed(pod)]
     if not instances.job.ended and any(pod.preempted for pod in instances.latest):
         return [pod for pod in pods if not pod.preempted]
     if pods or instances.running or not (instances.job.ended or all(instance.latest for instance in instances)):
         return pods
-    return [pod for instance in unfinished for pod in instance.latest if went_wrong(pod, wait)]
+    return [pod for instance in unfinished for pod in instance.latest if has_failed(pod)]
 
 
 def _after_failure(instances: Instances, history: History, wait: RunWait, now: float) -> Verdict | None:

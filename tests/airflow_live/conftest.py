@@ -34,6 +34,8 @@ def ipu_airflow_env(ipu_sandbox):
         "AIRFLOW__CORE__PARALLELISM": "8",
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow_live.auth.OneDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+        # A sweep would hide a task's failure to delete its own job.
+        "AIRFLOW__IPU__REAP_EVERY": "0",
         "AIRFLOW__IPU__UI_CONNECTIONS": "kubernetes_default, kubernetes_default:shown, broken",
         "AIRFLOW__IPU__TENSORBOARD_URL": "http://127.0.0.1:6006/?runFilter={run}",
         "AIRFLOW__TRIGGERER__JOB_HEARTBEAT_SEC": "2",
@@ -47,13 +49,7 @@ def ipu_airflow_env(ipu_sandbox):
 
 @pytest.fixture(scope="session")
 def airflow(ipu_airflow):
-    # The reaper would hide a leak.
-    wait_for(
-        lambda: ipu_airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": True}),
-        "the DAGs to be parsed",
-        180,
-        every=0.5,
-    )
+    wait_for(lambda: ipu_airflow.api("GET", "/dags/ipu_reaper"), "the DAGs to be parsed", 180, every=0.5)
     return ipu_airflow
 
 

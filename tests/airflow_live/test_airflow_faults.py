@@ -21,8 +21,6 @@ from tests.support import ROOT, objects
 
 pytestmark = pytest.mark.interruption
 
-RELEASE = "c0f130a"
-
 
 def restart(airflow, *names, **env):
     for name in names:
@@ -32,14 +30,15 @@ def restart(airflow, *names, **env):
         airflow.start(name)
 
 
-def test_a_deferred_task_and_a_service_of_the_first_release_finish_after_an_upgrade(scene, airflow, tmp_path):
-    if subprocess.run(["git", "archive", "-o", tmp_path / "it.tar", RELEASE, "airflow_ipu"], cwd=ROOT).returncode:
+@pytest.mark.parametrize(("release", "its_format"), [("c0f130a", 1), ("4e27337", 2)])
+def test_tasks_of_an_earlier_release_finish_after_an_upgrade(scene, airflow, tmp_path, release, its_format):
+    if subprocess.run(["git", "archive", "-o", tmp_path / "it.tar", release, "airflow_ipu"], cwd=ROOT).returncode:
         pytest.skip("The release is not in this checkout's history")
     with tarfile.open(tmp_path / "it.tar") as archive:
         archive.extractall(tmp_path / "release", filter="data")
 
-    def formats():
-        return [json.loads(each.run.xcom("job", "ipu_ledger"))["format"] for each in (task, starting, serving)]
+    def ledger_of(each):
+        return json.loads(each.run.xcom("job", "ipu_ledger"))
 
     path = airflow.env["PYTHONPATH"]
     released = {"PYTHONPATH": f"{tmp_path / 'release'}{os.pathsep}{path}"}
@@ -50,19 +49,42 @@ def test_a_deferred_task_and_a_service_of_the_first_release_finish_after_an_upgr
         task, starting, serving = scene("gated_deferred"), scene("service_deferred"), scene("service_deferred")
         assert serving.release().ends() == "success"
         task.started(), starting.started()
-        assert formats() == [1, 1, 1]
+        # It needs all the IPUs, so it waits until the services have been removed.
+        queued = [scene("queued_deferred")] if its_format > 1 else []
+        for each in queued:
+            wait_for(lambda: "in the queue" in "".join(each.run.log("job")), f"the ticket of {each}", every=0.5)  # noqa: B023
+        for each in (task, starting, serving, *queued):
+            assert (ledger_of(each)["format"], "database_id" in ledger_of(each)["owner"]) == (its_format, False)
     finally:
         restart(airflow, "scheduler", "triggerer", PYTHONPATH=path)
     task.release(), starting.release()
     assert [(each.ends(), each.runs, each.run.task("job")["try_number"]) for each in (task, starting)] == [
         ("success", 1, 1)
     ] * 2
-    assert (formats(), task.run.xcom("job", "result"), task.is_emptied()) == ([2, 2, 1], 42, True)
+    assert ["database_id" in ledger_of(each)["owner"] for each in (task, starting, serving)] == [True, True, False]
+    assert (task.run.xcom("job", "result"), task.is_emptied()) == (42, True)
     assert "it is a service, until" in airflow.run("airflow_ipu", "reap", "--namespace", serving.namespace)
     for each in (starting, serving):
         with urlopen(each.run.xcom("job", "url")) as reply:
             assert reply.status == 200
         remove_jobs(each.sandbox, each.namespace)
+    for each in queued:
+        assert (each.ends(), each.runs, each.run.task("job")["try_number"], each.is_emptied()) == (
+            "success",
+            1,
+            1,
+            True,
+        )
+
+
+def test_80_tasks_that_start_together_with_no_installation_id_agree_on_one(scene, airflow):
+    path = "/variables/airflow_ipu_installation"
+    before = airflow.api("GET", path)["value"]
+    airflow.api("DELETE", path)
+    together = scene("together")
+    assert together.run.wait() == "success"
+    ledgers = [json.loads(together.run.xcom("job", "ipu_ledger", index)) for index in range(4)]
+    assert {ledger["owner"]["installation"] for ledger in ledgers} == {airflow.api("GET", path)["value"]} != {before}
 
 
 @pytest.mark.skipif(version("apache-airflow") == "3.4.0b2", reason="Its scheduler crashes when a heartbeat times out")
@@ -103,7 +125,6 @@ def test_33_the_reaper_removes_the_records_of_ended_tasks(scene, airflow):
     assert "Would remove the Variable airflow_ipu_outcome_ended" in airflow.run("airflow_ipu", "reap", "--dry-run")
     if compat.HAS_STATE_STORES:
         assert airflow.trigger("ipu_reaper").wait() == "success"
-        airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": True})
     else:
         airflow.run("airflow_ipu", "reap")
     assert [bool(airflow.api("GET", f"/variables/airflow_ipu_outcome_{name}")) for name in ("ended", "live")] == [

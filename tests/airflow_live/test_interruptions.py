@@ -150,7 +150,6 @@ def test_6_the_reaper_deletes_only_orphans(scene, airflow, ipu_sandbox):
     assert "copy: cannot tell" in report
     assert set(live.jobs) == before
     assert airflow.trigger("ipu_reaper").wait() == "success"
-    airflow.api("PATCH", "/dags/ipu_reaper", {"is_paused": True})
     wait_for(lambda: set(live.jobs) == before - doomed, "the orphans to go", 30)
     airflow.start("triggerer")
     assert live.release().ends() == "success"

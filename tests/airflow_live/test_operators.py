@@ -44,10 +44,9 @@ def test_a_cleared_sensor_waits_for_the_next_job_of_its_name(scene, namespace, i
     assert (onlooker.ends(), onlooker.run.xcom("job", "result")) == ("success", 2)
 
 
-def test_2_a_stop_between_submitting_and_deferring_frees_the_ipus(scene, ipu_sandbox):
-    stopped = scene("stopped_deferred")
-    assert (stopped.ends(), stopped.is_emptied()) == ("failed", True)
-    assert any(line.startswith("Deleted IPUJob") for line in stopped.run.log("job"))
+def test_74_a_drain_between_submitting_and_deferring_leaves_the_job(scene):
+    drained = scene("stopped_deferred").started()
+    assert (drained.release().ends(), drained.runs, drained.is_emptied()) == ("success", 1, True)
 
 
 def test_finished_work_outlives_its_manifests_file(scene, tmp_path):

@@ -19,7 +19,7 @@ from airflow_ipu.runtime.cluster import Cluster, ClusterConfig, Clusters, shared
 from airflow_ipu.runtime.follow import follow
 from airflow_ipu.runtime.store import LEDGER_KEY, OUTCOME_PREFIX, Store
 from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.runtime.worker import Worker
+from airflow_ipu.runtime.worker import Deferring, Worker
 from airflow_ipu.spec.manifest import clean_manifest
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
@@ -151,7 +151,9 @@ class Task:
         store, now = Store(self.airflow, self.owner), time.time()
         ledger = begin_try(await store.load_ledger(), self.owner, self.timeout and now + self.timeout, now)
         async with clusters_of(self.configs) as clusters:
-            worker = HookedWorker(ledger, self.plan, store, clusters, TaskLog(self.lines.append), False, redact)
+            worker = HookedWorker(
+                ledger, self.plan, store, clusters, TaskLog(self.lines.append), Deferring.NEVER, redact
+            )
             worker.hooks = self
             return await worker.run(resumed)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -21,7 +22,8 @@ SWEEP_SECONDS = 2 * REAP_EVERY + 5
 # After an outage, a server may first have to take the Lease over.
 TAKEOVER_SECONDS = 120
 NO_TASK_SECONDS = 300
-DETACHED_SECONDS = 3600
+DETACHED_SECONDS, BETWEEN_ATTEMPTS_SECONDS = 900, 3600
+TRY_KEYS = ("clear_number", "try_number", "max_tries")
 LASTING_VARIABLES = (USAGE_PREFIX, DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX)
 
 
@@ -32,6 +34,7 @@ class Job:
     task: object
     # How often its task had been cleared when the try that made it began.
     clears: int
+    try_number: int
     max_tries: int
     by_stale_worker: bool
     deleted_at: float | None = None
@@ -86,7 +89,7 @@ class Audit:
     def stopping(self, task, owner):
         """A last try that ends early takes its job with it. So does one that was reset, if it cannot learn of that."""
         if owner.try_number > owner.max_tries and (task.try_id == owner.try_id or self.world.may_be_unheard):
-            self._give_up(task)
+            self._give_up(task, owner.try_number)
 
     def try_failed(self, task, failure):
         """Each failed try needs a cause of its own. So a task whose faults fit its budgets succeeds."""
@@ -123,9 +126,9 @@ class Audit:
     def _was_watched(self):
         return self.scenario.trigger_delays == (1,) and self.scenario.mode != "reschedule" and not self.world.faults
 
-    def _give_up(self, task):
+    def _give_up(self, task, last_try=math.inf):
         for job in self.jobs.values():
-            job.given_up |= job.task is task or task.sensed is not None
+            job.given_up |= (job.task is task and job.try_number <= last_try) or task.sensed is not None
 
     def _is_beyond_its_controller(self, job):
         """Whether a pod has failed that the job's controller did not promptly undertake to restart."""
@@ -138,8 +141,7 @@ class Audit:
             if run.failed_at:
                 begun = (at for instance, at in job.restarts_begun if instance == run.instance)
                 is_prompt = any(0 <= at - run.failed_at < PROMPT for at in begun)
-                attempts = sum(each.created_at <= run.created_at for each in self._runs(job, run.instance))
-                if not (is_reliable and is_prompt and attempts <= 3) or run.fate == "lost":
+                if not (is_reliable and is_prompt) or run.fate == "lost":
                     return True
         return any(leaves_no_evidence(self.world, run) for run in runs)
 
@@ -157,7 +159,7 @@ class Audit:
         metadata, process = raw["metadata"], asyncio.get_running_loop()
         owner, task = json.loads(metadata["annotations"][OWNER_ANNOTATION]), process.task
         is_stale = task.try_id != owner["try_id"]
-        job = Job(metadata["name"], metadata["uid"], task, owner["clear_number"], owner["max_tries"], is_stale)
+        job = Job(metadata["name"], metadata["uid"], task, *(owner[key] for key in TRY_KEYS), is_stale)
         self.world.tell(f"{process.name} creates {job.name}")
         if job.by_stale_worker or task.has_ended:
             # Nothing can stop a worker that was frozen just before its request.
@@ -316,7 +318,10 @@ class Audit:
             return None
         if self.world.run_state == "failed" and self.scenario.keep == "never" and job.task.state != "removed":
             return 0
-        return None if is_running or self.scenario.keep != "never" else DETACHED_SECONDS + 2 * NO_TASK_SECONDS
+        if is_running or self.scenario.keep != "never":
+            return None
+        is_plain = self._has_finished(job) and all(run.exists for run in self._runs(job))
+        return (DETACHED_SECONDS if is_plain else BETWEEN_ATTEMPTS_SECONDS) + NO_TASK_SECONDS + REAP_EVERY
 
     def has_settled(self):
         """Every process has woken, every outage has passed, and whatever should go has gone."""

@@ -1,1 +1,66 @@
-PINNED = {}
+"""For each fault of planted.py, the simplest scenario that shows it. `--shrink` finds such a one from a seed."""
+
+from airflow_ipu.sandbox.readings import Readings
+from tests.simulation.scenario import Scenario
+
+WORKER_FOLLOWS = "worker.*: GET pods/.*/log"
+TWO_VERSIONS = {"purpose": "serve", "runs": 2, "retries": 0}
+
+PINNED = {
+    "never resubmit": Scenario(fates=(("crash",),), readings=Readings(restarts_without_launcher=False)),
+    "never sweep": Scenario(mode="blocking", faults_at_points={WORKER_FOLLOWS: "kill"}, retries=0),
+    "sweep a live job": Scenario(work_seconds=200),
+    "sweep from a copy": Scenario(faults_at_times={30: "copy the database"}, work_seconds=200),
+    "keep a deleted run's job": Scenario(
+        mode="blocking", faults_at_points={WORKER_FOLLOWS: "kill"}, faults_at_times={22: "delete the run"}
+    ),
+    "delete a half-published service": Scenario(
+        **TWO_VERSIONS, faults_at_points={"worker.*: PATCH services/model, answered": "kill"}
+    ),
+    "keep a replaced service": Scenario(**TWO_VERSIONS, faults_at_points={"worker.*: DELETE ipujobs": "kill"}),
+    "switch to a deleted job": Scenario(
+        **TWO_VERSIONS, faults_at_points={"worker.*: PATCH services/model": "freeze for long"}
+    ),
+    "resume during an outage": Scenario(faults_at_points={"trigger.*: GET pods/.*/log": "cut the API server"}),
+    "stop for a drain": Scenario(mode="pooled", faults_at_points={WORKER_FOLLOWS: "drain"}),
+    "believe Completed": Scenario(
+        fates=(("deleted",),), faults_at_times={42: "expire the events"}, trigger_delays=(120,), work_seconds=20
+    ),
+    "charge evictions to the policy": Scenario(fates=(("killed", "killed", "killed", "crash"),)),
+    "miss an instance's only pod": Scenario(purpose="serve", fates=((), ("deleted",)), trigger_delays=(120,)),
+    "trust a woken worker's leftovers": Scenario(
+        seed=24, faults_at_points={"worker of task0, try 1: GET ipujobs$": "freeze"}
+    ),
+    "pack the code for each try": Scenario(fates=(("disk full",),), policy="ExitCode", has_code=True),
+    "keep shards over a clear": Scenario(faults_at_times={100: "clear"}, shards=1),
+    "count successes, not instances": Scenario(
+        fates=((), ("deleted",)), readings=Readings(counts_restart_first=False), trigger_delays=(120,), gang=True
+    ),
+    "take any other state for a cancel": Scenario(mode="blocking", faults_at_points={WORKER_FOLLOWS: "reset"}),
+    "trust the node's clock": Scenario(fates=(("deleted",),), skew=-600),
+    "judge without a fresh read": Scenario(faults_at_times={25: "mute the logs"}, watchdog="silence", work_seconds=70),
+    "miss a pod while the watch is stalled": Scenario(
+        seed=3,
+        fates=(("killed", "ok, removed at once"),),
+        faults_at_times={20.7: "stall the watches"},
+        readings=Readings(remakes_deleted_pods=True, restart_seconds=4),
+        policy="Never",
+        work_seconds=12,
+    ),
+    "delete a later try's job": Scenario(
+        mode="blocking",
+        faults_at_points={"worker of task0, try 1: POST ipujobs": "freeze"},
+        faults_at_times={20: "reset", 79: "cut Airflow briefly"},
+        retries=0,
+        work_seconds=200,
+    ),
+    "never read the events": Scenario(fates=(("ok, removed at once",),), trigger_delays=(120,)),
+    "wait for a sidecar": Scenario(purpose="detach", readings=Readings(injects_sidecar=True), has_sensor=False),
+    "forget a replacement outside the policy": Scenario(
+        fates=(("killed", "crash", "crash", "crash"),), readings=Readings(remakes_deleted_pods=True)
+    ),
+    "doubt a rank that was counted": Scenario(
+        seed=6899, fates=(("ok, removed at once",), ()), faults_at_times={15.7: "kill"}, gang=True
+    ),
+    "lose a queued job's pods": Scenario(seed=8666, faults_at_times={19.6: "clear"}, priorities=(0,), work_seconds=70),
+}

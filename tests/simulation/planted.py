@@ -31,7 +31,7 @@ FAULTS = {
     "keep a replaced service": Fault(
         "leak", {"if is_published and in_service not in (None, finding.job.name):": "if False:"}
     ),
-    "switch to a deleted job": Fault("waste", {"await services.rule_out(cluster, job, service, patience)": "pass"}),
+    "switch to a deleted job": Fault("leak", {"await services.rule_out(cluster, job, service, patience)": "pass"}),
     "resume during an outage": Fault("no recovery", {"await health.await_api(self.log.say)": "pass"}),
     "stop for a drain": Fault(
         "no recovery", {"may_defer = self.deferring is not Deferring.NEVER": "may_defer = False"}
@@ -42,13 +42,13 @@ FAULTS = {
     ),
     "miss an instance's only pod": Fault(
         "no recovery",
-        {"return not all(instance.latest for instance in Instances(self.job, self._history))": "return False"},
+        {"if self.job is None or not self._history.pods or": "if True or"},
     ),
     "trust a woken worker's leftovers": Fault(
         "waste",
         {
             "if prepared.leftovers:": "if False:",
-            "        if step.ledger != self._saved:": "        self.ledger = step.ledger\n        if step.ledger != self._saved:",
+            "for moment in step.news:": "self.ledger = step.ledger\n        for moment in step.news:",
         },
     ),
     "pack the code for each try": Fault(
@@ -56,7 +56,7 @@ FAULTS = {
     ),
     "keep shards over a clear": Fault("lie: shard", {"naming.digest(ledger.began_at)": "'same'"}),
     "count successes, not instances": Fault(
-        "lie: instance",
+        "lie",
         {
             "    if not (instances.job.completed and all(instance.may_have_succeeded": (
                 "    pods = [pod for instance in instances for pods in instance.roles.values() for pod in pods]\n"
@@ -67,10 +67,7 @@ FAULTS = {
         },
     ),
     "take any other state for a cancel": Fault(
-        "waste: the healthy",
-        {
-            "facts = facts if await self._is_current(said) else said": "facts = facts if await self._is_current(said) else TaskFacts('failed')"
-        },
+        "waste: the healthy", {"self._is_current(said) else said": "self._is_current(said) else TaskFacts('failed')"}
     ),
     "trust the node's clock": Fault(
         "lie: instance",
@@ -80,27 +77,20 @@ FAULTS = {
         },
     ),
     "judge without a fresh read": Fault(
-        "waste: the healthy", {"return now >= self.due_at and not self.unchecked": "return now >= self.due_at"}
+        "waste: the healthy", {"return [] if self.is_shown_by_output else": "return [] if True else"}
     ),
     "miss a pod while the watch is stalled": Fault(
-        "", {"self.needs_fresh_read |= unlisted or (self.exists and not self._jobs.get(self.job.name))": "pass"}
+        "a task never ends",
+        {"self.needs_fresh_read |= unlisted or (self.exists and not self._jobs.get(self.job.name))": "pass"},
     ),
     "delete a later try's job": Fault("waste", {"and owner.try_number > asking_try:": "and False:"}),
-    "date a pod that only events show by now": Fault(
-        "", {"history.see_absent(pod.uid, min([time.time(), *successors]))": "history.see_absent(pod.uid, time.time())"}
-    ),
-    "run beside a pod that is starting": Fault(
-        "waste",
-        {
-            "live = (pod for pod in history.pods.values() if not pod.ended)": "live = (pod for pod in history.pods.values() if not pod.ended and pod.started_at)"
-        },
-    ),
+    "never read the events": Fault("waste", {"await self._read_events(self.job)": "pass"}),
     "wait for a sidecar": Fault("leak", {"status = _as_its_pods_show(instances)": "pass"}),
     "forget a replacement outside the policy": Fault(
         "waste", {"if restart is Restart.NONE and instance.was_disrupted and": "if False and"}
     ),
     "doubt a rank that was counted": Fault(
-        "", {"if not (pod.vanished and (pod.instance, pod.worker) in instances.job.succeeded_roles)": ""}
+        "waste", {"went_wrong(pod, wait) and not is_counted": "went_wrong(pod, wait)"}
     ),
     "lose a queued job's pods": Fault("waste", {"job.beside(job.name, job.uid or seen.pod.job_key)": "job"}),
 }

@@ -62,6 +62,7 @@ class Scenario:
     gang: bool = False
     # For each run, if the runs wait their turn in the queue.
     priorities: tuple = ()
+    has_sensor: bool = True
     shards: int = 0
     has_code: bool = False
     api_servers: int = 1
@@ -152,6 +153,7 @@ def _plain(seed):
             dice.choice(POINTS): dice.choice((*PROCESS_FAULTS, "cancel")) for _ in range(dice.choice([0, 0, 0, 1]))
         },
         has_code=dice.random() < 0.2,
+        has_sensor=dice.random() < 0.8,
         api_servers=dice.choice([1, 1, 2]),
         readings=readings,
         launcher=purpose in ("finish", "detach") and instances < 3 and dice.random() < 0.2,

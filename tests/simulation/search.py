@@ -18,7 +18,7 @@ def failures(cases):
     with simulating() as play:
         for case in cases:
             world = play(scenario.drawn(case) if isinstance(case, int) else case)
-            if world.unreached_points and not isinstance(case, int):
+            if world.unreached_points and not (isinstance(case, int) or world.audit.wrongs):
                 world.audit.wrongs.append(f"stale: no request matches {list(world.unreached_points)}")
             if world.audit.wrongs:
                 found.append((world.scenario, world.audit.wrongs[0], story_of(world)))

@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from tests.simulation.planted import FAULTS
 from tests.support import ROOT
+
+COMPLAINTS = ("lie", "waste", "leak", "no recovery")
 
 
 def simulate(*arguments):
@@ -13,44 +16,32 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(19664, id="a pod comes and goes while the watch is stalled"),
-        pytest.param(53235, id="a frozen worker meets a later try's job under its own job's name"),
-        pytest.param(77190, id="a pod is first known from its events"),
-        pytest.param(45428, id="a pod is starting when its job is replaced"),
-        pytest.param(47497, id="a sidecar outlives a detached job's work"),
-        pytest.param(91673, id="an evicted pod was replaced outside the policy"),
-        pytest.param(9426, id="a rank succeeds and is removed while nothing watches"),
-        pytest.param(11829, id="a job that the queue started is deleted before its task knows its UID"),
-        pytest.param(27376, id="a queued task waits for a job that only the reaper can delete"),
-    ],
-)
-def test_a_seed_that_once_found_a_fault(seed):
-    done = simulate("--first", seed, "--seeds", 1)
+def is_found(fault, done):
+    complaints = [line for line in done.stdout.splitlines() if line.startswith(("AssertionError: ", *COMPLAINTS))]
+    return done.returncode == 1 and any(FAULTS[fault].found_as in line for line in complaints)
+
+
+def test_the_pinned_scenarios_keep_the_promises():
+    done = simulate("--pinned")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_pinned_scenario_finds_its_fault_when_that_is_planted(fault):
+    done = simulate("--plant", fault, "--pinned", fault, "--processes", 1)
+    assert is_found(fault, done), done.stdout + done.stderr
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("row", "wrong"),
-    [
-        (29, "lie: instance"),
-        (31, "a task never ends"),
-        (32, "waste: the healthy"),
-        (37, "lie: instance"),
-        (63, "waste: the healthy"),
-    ],
-)
-def test_an_old_fault_is_found_when_it_is_put_back(row, wrong):
-    done = simulate("--put-back", row, "--seeds", 2000, *["--small"] * (row == 29))
-    assert (done.returncode, wrong in done.stdout) == (1, True), done.stdout + done.stderr
+@pytest.mark.parametrize("fault", ["never resubmit", "never sweep", "sweep a live job", "resume during an outage"])
+def test_the_seeds_find_a_common_fault_unaided(fault):
+    done = simulate("--plant", fault, "--seeds", 250)
+    assert is_found(fault, done), done.stdout + done.stderr
 
 
 @pytest.mark.slow
 def test_a_seed_tells_the_same_story_each_time():
-    first, second = (simulate("--put-back", 37, "--seeds", 2000).stdout for _ in range(2))
+    first, second = (simulate("--plant", "trust the node's clock", "--seeds", 250).stdout for _ in range(2))
     assert (first, "WRONG" in first) == (second, True)
 
 

@@ -251,7 +251,7 @@ class World:
         for at, fault in scenario.faults_at_times.items():
             self.process.call_later(at, self._inflict, fault, None, "by the clock")
         await self._all_ended()
-        if scenario.purpose == "detach" and self.tasks[0].state == "success":
+        if scenario.purpose == "detach" and scenario.has_sensor and self.tasks[0].state == "success":
             job = self.tasks[0].ledger.job
             self.tasks.append(
                 Task(self, "sensor", lambda owner: plan_to_sense(RunOptions(**self._watchdog())), scenario.mode, job)

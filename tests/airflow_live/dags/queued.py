@@ -15,3 +15,6 @@ with DAG("queued_deferred"):
         ipus=64,
         ipu_priority=7,
     )
+
+with DAG("together", default_args={"deferrable": False, "namespace": "{{ dag_run.conf.namespace }}", "image": IMAGE}):
+    IPUTrainingOperator.partial(task_id="job").expand(command=["true"] * 4)

@@ -101,8 +101,8 @@ with DAG("looped_deferred", default_args=defaults):
 
 
 class StoppedOnceSubmitted(IPUTrainingOperator):
-    def _run(self, *arguments):
-        if (next_step := super()._run(*arguments)) is not None:
+    def _run(self, *arguments, **options):
+        if (next_step := super()._run(*arguments, **options)) is not None:
             self.on_kill()
         return next_step
 

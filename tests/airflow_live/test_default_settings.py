@@ -1,0 +1,252 @@
+"""An Airflow in which nobody has set anything up: no reaper DAG, no listed connection and no `deferrable`."""
+
+import contextlib
+import json
+import signal
+import sqlite3
+import sys
+
+import pytest
+
+from airflow_ipu.integration import compat
+from airflow_ipu.testing import LocalAirflow, SandboxError, wait_for
+from tests.administrator import remove_jobs
+from tests.airflow_live.conftest import HERE, Scene, get
+from tests.airflow_live.processes import execute, signal_worker
+from tests.support import ROOT, apply, kubeconfig
+
+pytestmark = pytest.mark.interruption
+LONG_AGO = "2020-01-01 00:00:00.000000"
+# Only waits are shorter than by default.
+SETTINGS = {
+    "IPU__REAP_EVERY": 2,
+    "IPU__UI_CONNECTIONS": "",
+    "CORE__PARALLELISM": 8,
+    "CORE__PLUGINS_FOLDER": HERE / "default_plugins",
+    "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+    "WORKERS__EXECUTION_API_TIMEOUT": 60,
+    "WORKERS__EXECUTION_API_RETRIES": 2,
+    "WORKERS__MIN_HEARTBEAT_INTERVAL": 2,
+    "TRIGGERER__JOB_HEARTBEAT_SEC": 2,
+    "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 15,
+}
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory, ipu_sandbox):
+    home, config = tmp_path_factory.mktemp("defaults"), json.loads(ipu_sandbox.kubeconfig.read_text())
+    cluster, credential = config["clusters"][0]["cluster"], {"status": {"token": config["users"][0]["user"]["token"]}}
+    # It notes which kind of process has run it.
+    script = f"import psutil; open('{home}/plugin-ran', 'a').write(str(psutil.Process().parent().cmdline())); "
+    plugin = {
+        "apiVersion": "v1",
+        "command": sys.executable,
+        "args": ["-c", script + f"print({json.dumps(credential)!r})"],
+    }
+    (home / "by-plugin").write_text(kubeconfig(cluster, {"exec": plugin}))
+    env = {f"AIRFLOW__{name}": str(value) for name, value in SETTINGS.items()} | {
+        "AIRFLOW_CONN_KUBERNETES_DEFAULT": ipu_sandbox.connection(),
+        "AIRFLOW_CONN_RELATIVE": ipu_sandbox.connection(),
+        "AIRFLOW_CONN_BY_PLUGIN": ipu_sandbox.connection(kube_config_path=str(home / "by-plugin")),
+        "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/site'}",
+    }
+    with LocalAirflow(home, HERE / "default_dags", env) as airflow:
+        airflow.api("POST", "/pools", {"name": "mine", "slots": 4})
+        yield airflow
+
+
+@pytest.fixture
+def scene(airflow, ipu_sandbox, new_namespace, tmp_path_factory):
+    def start(dag_id, namespace=None):
+        gate = tmp_path_factory.mktemp("gate") / "go"
+        return Scene(airflow, ipu_sandbox, namespace or new_namespace(), gate, dag_id, {})
+
+    return start
+
+
+def shown(airflow, each, user="admin"):
+    clusters = get(airflow, "/api/overview", user).json()["clusters"]
+    return next((cluster for cluster in clusters if cluster["namespace"] == each.namespace), {})
+
+
+def sweeps_pass(airflow, each, count):
+    times = set()
+    wait_for(lambda: times.add(shown(airflow, each).get("swept_at")) or len(times) > count + 1, "sweeps", every=1)
+
+
+def says(each, words):
+    return wait_for(lambda: words in "\n".join(each.run.log("job")), f"{words!r} in {each}", 180, every=0.5)
+
+
+def start_again(airflow, component, **env):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(airflow, "env", airflow.env | env)
+        airflow.start(component)
+    wait_for(airflow._is_healthy, f"the {component}", 240, every=0.5)
+
+
+def test_76_a_stock_sensor_that_ends_in_its_trigger_is_not_refused(airflow):
+    airflow.unpause("stock_sensor")
+    assert airflow.api("GET", "/importErrors")["import_errors"] == []
+
+
+def test_71_a_killed_task_frees_its_ipus_and_the_queue_goes_on(scene, airflow):
+    killed = scene("blocking").started()
+    behind = scene("whole_cluster", killed.namespace)
+    says(behind, "Place 1 in the queue")
+    sweeps_pass(airflow, killed, 2)
+    assert len(killed.jobs) == 1
+    signal_worker(airflow, killed, signal.SIGKILL)
+    assert (killed.ends(), behind.ends(), killed.is_emptied()) == ("failed", "success", True)
+    checks = json.loads(airflow.run("airflow_ipu", "doctor", "--json", "--namespace", killed.namespace))["checks"]
+    assert ["last swept" in check["detail"] for check in checks if check["subject"] == "sweeps"] == [True]
+
+
+def test_71_72_and_78_what_ends_while_no_triggerer_runs_is_swept(scene, airflow, ipu_sandbox):
+    refused = scene("plain").started()
+    (guarded,), namespace = refused.jobs, refused.namespace
+    cancelled, deleted, live, service = (scene(dag, namespace) for dag in ("plain", "plain", "plain", "service"))
+    assert service.ends() == "success"
+    for each in (cancelled, deleted, live):
+        assert each.started().state == "deferred"
+    apply(ipu_sandbox, namespace, *refusing_to_delete(guarded))
+    wait_for(lambda: is_refused(ipu_sandbox, namespace, guarded), "the policy to apply", every=0.5)
+    airflow.kill("triggerer")
+    try:
+        for each in (refused, cancelled):
+            each.run.mark("job", "failed")
+        airflow.api("PATCH", deleted.run.path, {"state": "failed"})
+        airflow.api("DELETE", deleted.run.path)
+        served = service.run.xcom("job", "name")
+        airflow.api("DELETE", "/dags/service")
+        wait_for(lambda: len(live.jobs) == 3, "two orphans to go", every=0.5)
+        sweeps_pass(airflow, live, 7)
+        assert {guarded, served} < set(live.jobs)
+        assert [guarded in line and "not today" in line for line in shown(airflow, live)["left_by_sweep"]] == [True]
+        assert served in [job["name"] for job in shown(airflow, live)["jobs"]]
+        assert served not in json.dumps(shown(airflow, live, "guest"))
+        # No triggerer is running, so a new task cannot defer.
+        wait_for(lambda: airflow._health()["triggerer"]["status"] != "healthy", "the triggerer to be missed", every=1)
+        blocking = scene("plain").release()
+        assert (blocking.ends(), says(blocking, "since no triggerer is running")) == ("success", True)
+    finally:
+        ipu_sandbox.kubectl("delete", "validatingadmissionpolicybinding", guarded)
+        start_again(airflow, "triggerer")
+    assert (live.release().ends(), wait_for(lambda: live.jobs == [served], "the last orphan to go")) == (
+        "success",
+        True,
+    )
+    remove_jobs(ipu_sandbox, namespace)
+
+
+def refusing_to_delete(name):
+    rule = {"apiGroups": ["graphcore.ai"], "apiVersions": ["*"], "resources": ["ipujobs"], "operations": ["DELETE"]}
+    check = {"expression": f"oldObject.metadata.name != '{name}'", "message": "not today"}
+    specs = {
+        "ValidatingAdmissionPolicy": {"matchConstraints": {"resourceRules": [rule]}, "validations": [check]},
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+    }
+    version = "admissionregistration.k8s.io/v1"
+    return [{"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": specs[kind]} for kind in specs]
+
+
+def is_refused(sandbox, namespace, name):
+    try:
+        sandbox.kubectl("delete", "ipujob", name, "-n", namespace, "--dry-run=server")
+    except SandboxError:
+        return True
+    return False
+
+
+def test_73_a_service_goes_with_its_run_if_its_teardown_is_skipped_and_at_its_max_lifetime(scene, airflow):
+    timed_out, short_lived = scene("timed_out"), scene("short_lived_service")
+    wait_for(lambda: timed_out.run.task("never")["state"] == "deferred", f"the service of {timed_out}", 180, every=1)
+    sweeps_pass(airflow, timed_out, 2)
+    assert len(timed_out.jobs) == 1
+    execute(airflow, "UPDATE dag_run SET start_date = ? WHERE run_id = ?", LONG_AGO, timed_out.run.run_id)
+    assert (timed_out.run.wait(), timed_out.run.task("stop")["state"]) == ("failed", "skipped")
+    assert (timed_out.is_emptied(), short_lived.ends(), short_lived.is_emptied()) == (True, "success", True)
+
+
+def test_74_a_drained_worker_costs_no_job(scene, airflow):
+    plain, pooled = scene("plain").started(), scene("pooled").started()
+    assert (plain.state, pooled.state, says(pooled, "since its pool mine")) == ("deferred", "running", True)
+    signal_worker(airflow, pooled, signal.SIGTERM)
+    wait_for(lambda: pooled.state != "running", f"the worker of {pooled} to go", every=0.5)
+    for each in (plain, pooled):
+        assert (each.release().ends(), each.runs, each.run.xcom("job", "result")) == ("success", 1, 42), each
+        assert each.run.log("job").count("started") == 1
+
+
+def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airflow):
+    deferred, blocking = scene("plain").started(), scene("blocking_with_a_retry").started()
+    airflow.kill("api-server")
+    try:
+        says(deferred.release(), "does not answer this triggerer")
+        scheduler_log = airflow.home / "scheduler.log"
+        wait_for(lambda: "Too many failed heartbeats" in scheduler_log.read_text(), "Airflow to stop the worker", 240)
+        assert (deferred.jobs, len(blocking.jobs)) == ([], 1)
+    finally:
+        start_again(airflow, "api-server")
+    # If the supervisor could not report the try's end, Airflow would wait five minutes for its heartbeat.
+    execute(
+        airflow,
+        "UPDATE task_instance SET last_heartbeat_at = ? WHERE try_number = 1 AND run_id = ?",
+        LONG_AGO,
+        blocking.run.run_id,
+    )
+    for each, tries in ((deferred, 1), (blocking.release(), 2)):
+        assert (each.ends(), each.runs, each.run.task("job")["try_number"]) == ("success", 1, tries), each
+
+
+def test_a_task_waits_on_its_worker_if_the_triggerer_cannot_reach_its_job(scene, airflow, ipu_sandbox):
+    airflow.kill("triggerer")
+    start_again(airflow, "triggerer", AIRFLOW_CONN_RELATIVE=ipu_sandbox.connection(kube_config_path="/nowhere"))
+    blind = scene("triggerers_file").started()
+    assert (says(blind, "no kubeconfig at /nowhere"), blind.state) == (True, "running")
+    assert (blind.release().ends(), blind.runs, blind.is_emptied()) == ("success", 1, True)
+
+
+def test_the_api_server_runs_no_plugin_of_an_unlisted_connection_and_says_so(scene, airflow):
+    task = scene("by_plugin").started()
+    wait_for(lambda: "credential plugin" in (shown(airflow, task).get("unswept") or ""), "the page to say so", every=1)
+    assert (task.release().ends(), says(task, "nothing sweeps the namespace")) == ("success", True)
+    assert "api_server" not in (airflow.home / "plugin-ran").read_text().replace("-", "_")
+
+
+@pytest.mark.skipif(not compat.HAS_STATE_STORES, reason="Before Airflow 3.3, a task's state is a Variable")
+def test_80_a_ledger_expires_only_once_its_task_has_ended(scene, airflow):
+    task = scene("plain").started()
+
+    def expiries():
+        return [
+            row[0]
+            for row in execute(airflow, "SELECT expires_at FROM task_state_store WHERE run_id = ?", task.run.run_id)
+        ]
+
+    sweeps_pass(airflow, task, 11)
+    assert set(expiries()) == {None}
+    assert task.release().ends() == "success"
+    wait_for(lambda: all(expiries()), "the state to get its retention", every=1)
+
+
+def test_79_a_copy_of_the_database_deletes_nothing_and_says_what_to_do(scene, airflow, tmp_path):
+    live = scene("plain").started()
+    sweeps_pass(airflow, live, 1)
+    copy = LocalAirflow(tmp_path, HERE / "default_dags")
+    own = ("AIRFLOW_HOME", "AIRFLOW__API__PORT", "AIRFLOW__API__BASE_URL", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL")
+    copy.env, copy.password = airflow.env | {name: copy.env[name] for name in own}, airflow.password
+    with contextlib.closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as original:
+        original.execute("VACUUM INTO ?", [str(tmp_path / "airflow.db")])
+    execute(copy, "UPDATE task_instance SET state = 'failed'")
+    copy.start("api-server")
+    try:
+        wait_for(copy._health, "the copy's API server", 240, every=0.5)
+        wait_for(lambda: "this one is a copy" in (shown(copy, live).get("unswept") or ""), "the copy to know", every=1)
+        with pytest.raises(SandboxError, match=r"set \[ipu\] installation to a new value"):
+            copy.run("airflow_ipu", "reap", "--namespace", live.namespace)
+        sweeps_pass(airflow, live, 6)
+    finally:
+        copy.kill("api-server")
+    assert (shown(airflow, live)["unswept"], len(live.jobs)) == (None, 1)
+    assert (live.release().ends(), live.runs) == ("success", 1)
