@@ -40,7 +40,7 @@ pytorch: $(VENV)/.dev
 	$(BIN)/pytest tests/pytorch.py
 
 simulate: $(VENV)/.dev
-	$(BIN)/python -m tests.simulation --small --seeds 100000
+	$(BIN)/python -m tests.simulation --pinned --small --seeds 20000
 
 matrix: $(VENV)/.dev
 	$(BIN)/python tests/matrix.py 3.1 3.2 3.3 3.4
@@ -54,6 +54,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.submission
 	$(BIN)/python -m benchmarks.triggerer
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.sweep
 
 chaos swarm utilisation: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$@

@@ -34,18 +34,19 @@ async def each(work, items):
 
 
 class Population:
-    def __init__(self, client, namespace, count, batch_jobs=False):
+    def __init__(self, client, namespace, count, batch_jobs=False, owners=()):
+        self.owners = {owner.job_name(None, 0): owner for owner in owners}
         self.client, self.namespace, self.count, self.batch_jobs = client, namespace, count, batch_jobs
         self.jobs, self.pods = collection(namespace, "IPUJob"), collection(namespace, "Pod")
         self.batch = f"/apis/batch/v1/namespaces/{namespace}/jobs"
 
     async def create(self):
         await self.client.create("/api/v1/namespaces", {"metadata": {"name": self.namespace}})
-        await each(self._start, (f"job-{index}" for index in range(self.count)))
+        await each(self._start, self.owners or (f"job-{index}" for index in range(self.count)))
         return self
 
     async def _start(self, name):
-        body = PLAN.submission(PLAN.choices[0], name, Ledger(owner=OWNER, waiting_since=0), str)
+        body = PLAN.submission(PLAN.choices[0], name, Ledger(owner=self.owners.get(name, OWNER), waiting_since=0), str)
         job = await self.client.create(self.jobs, body)
         status = {"launcherStatus": "Running", "desiredReplicas": 1, "lastMessage": "", "iPUPartitionCreated": True}
         await self.client.request("PATCH", f"{self.jobs}/{name}/status", body={"status": status})

@@ -19,6 +19,8 @@ def rig(ipus=64, **settings):
         home = Path(tempfile.mkdtemp(prefix="ipu-benchmark-"))
         sandbox = stack.enter_context(Sandbox(home / "sandbox")).up(ipus=ipus, crd=CRD if CRD.exists() else None)
         settings |= {"DATABASE__SQL_ALCHEMY_CONN": stack.enter_context(postgres()), "IPU__INSTALLATION": INSTALLATION}
+        # The chaos run counts what the tasks themselves leave behind.
+        settings |= {"IPU__REAP_EVERY": 0}
         env = {f"AIRFLOW__{name}": str(value) for name, value in settings.items()} | {
             "AIRFLOW_CONN_KUBERNETES_DEFAULT": sandbox.connection()
         }

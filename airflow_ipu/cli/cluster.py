@@ -76,7 +76,7 @@ def _sweeps(place: JobRef) -> list[Check]:
         with database_errors():
             report, problem = sweep_state(database.StoredVariables(), place.conn_id, place.namespace)
     except CommandFailed:
-        return [Check("warn", "sweeps", "cannot tell, since Airflow's database cannot be read from here")]
+        return []  # The cluster's administrator may have no Airflow.
     if problem:
         return [Check("warn", "sweeps", f"nothing sweeps this namespace. {problem} An IPUReapOperator can instead")]
     if report.swept_at is None:

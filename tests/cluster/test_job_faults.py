@@ -135,6 +135,18 @@ def test_11_an_eviction_while_nothing_watched(task, ipu_sandbox, namespace, fini
     assert unwatched.runs == (1 if finished else 2)
 
 
+@pytest.mark.parametrize("expired", ["Started", "Started,Killing"])
+def test_81_completed_is_not_believed_once_the_events_have_expired(task, ipu_sandbox, namespace, expired):
+    unwatched = task(GATED).hears("started")
+    unwatched.kill()
+    unwatched.fault("evict")
+    wait_for(lambda: objects(ipu_sandbox, namespace)[0]["status"]["launcherStatus"] == "Completed")
+    wait_for(lambda: not names(ipu_sandbox, namespace, "pods"))
+    for reason in expired.split(","):
+        ipu_sandbox.kubectl("delete", "events", "-n", namespace, f"--field-selector=reason={reason}")
+    assert (unwatched.release().retry().results, unwatched.runs) == ([42], 2)
+
+
 @pytest.mark.parametrize("fault", ["preempt", "delete-pod", "lose-node", "fail-partition"])
 def test_12_infrastructure_faults_are_restarted_with_no_policy(task, fault):
     hit = (

@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import yaml
-
 from airflow_ipu.sandbox.binaries import kubectl
 from airflow_ipu.sandbox.control_plane import free_port
 from airflow_ipu.sandbox.local_airflow import LocalAirflow, lines_of
@@ -37,18 +35,15 @@ def from_the_manual(language):
 
 class Deployment(LocalAirflow):
     def __init__(self, home, sandbox, settings, worker_env):
-        super().__init__(home, Path(__file__).with_name("dags"))
+        super().__init__(home, Path(__file__).with_name("dags"), {"AIRFLOW__IPU__UI_CONNECTIONS": ""})
         self.sandbox, self.url, self._log_port = sandbox, self.url + PATH, free_port()
         self._http.base_url, self._worker_env = self.url, worker_env
-        chart = yaml.safe_load(from_the_manual("yaml"))["config"]
         settings = settings | {
-            f"{section}__{key}".upper(): value for section in chart for key, value in chart[section].items()
-        }
-        settings |= {
             "API__BASE_URL": self.url,
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             # As the manual advises for large results.
             "WORKERS__EXECUTION_API_TIMEOUT": 60,
+            "IPU__REAP_EVERY": 5,
             "CORE__EXECUTOR": "CeleryExecutor",
             "CORE__PARALLELISM": 32,
             "CORE__AUTH_MANAGER": "airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager",

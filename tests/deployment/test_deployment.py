@@ -3,10 +3,12 @@
 import re
 
 import httpx
+import psutil
 import pytest
 import sqlalchemy
 from playwright.sync_api import expect, sync_playwright
 
+from airflow_ipu.sandbox.warden import family
 from airflow_ipu.testing import wait_for
 from tests.deployment.airflow import NAMESPACE
 from tests.support import CHROMIUM, QUIET, held, names
@@ -151,6 +153,15 @@ def test_62_the_ui_as_a_viewer_and_then_a_cancel(airflow, browse_as):
     for run in (mine, theirs):
         run.mark("job", "failed")
     assert all_free(airflow)
+
+
+def test_71_the_api_servers_own_role_sweeps_the_job_of_a_killed_worker(airflow):
+    run = airflow.trigger("blocking", {"gate": "/nowhere"})
+    shows(airflow, run, "tick")
+    pid = run.task("job")["pid"]
+    next(each for each in family(psutil.Process(airflow.processes["worker"].pid)) if each.pid == pid).kill()
+    assert (run.wait(), all_free(airflow, 120)) == ("failed", True)
+    assert "Deleted IPUJob training/job-" in (airflow.home / "api-server.log").read_text()
 
 
 def test_47_a_task_that_defers_twice(airflow, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from airflow_ipu.lifecycle.history import history_from
 from airflow_ipu.lifecycle.pending import Pending
 from airflow_ipu.lifecycle.verdict import assess
+from airflow_ipu.lifecycle.waits import JobGone
 from tests.unit import model
 
 LAUNCHER = {"launcher": {"command": ["poprun"]}}
@@ -83,3 +84,13 @@ def test_a_worker_of_the_failed_attempt_is_no_sign_of_a_restart():
 def test_a_pod_that_was_replaced_long_ago_delays_no_failure():
     pods = [crashed("job-worker-0", 10), running("job-worker-0-r1", 20, 25), crashed("job-worker-1", 1000)]
     assert verdict_at(1000, pods, workersPerJobInstance="2").exit_code == 3
+
+
+def test_a_deleted_jobs_successor_waits_for_a_pod_that_has_not_reported_its_start():
+
+    job, starting = model.read_job(model.job()), model.pod("job-worker-0", "pod", 0) | {"status": {"phase": "Pending"}}
+    history, wait = (
+        history_from(job, [model.read_pod(starting)], model.T0),
+        JobGone(job=model.wait().job, since=model.T0),
+    )
+    assert isinstance(assess(job, history, wait, model.T0 + 1, exists=False), Pending)

@@ -3,7 +3,7 @@ from airflow.sdk import DAG
 from airflow_ipu import IPUInferenceOperator, IPUJobSensor, IPUTrainingOperator, Storage
 from tests.support import IMAGE
 
-JOB = {"image": IMAGE, "namespace": "training", "deferrable": True, "env": {"GATE": "{{ dag_run.conf.get('gate') }}"}}
+JOB = {"image": IMAGE, "namespace": "training", "env": {"GATE": "{{ dag_run.conf.get('gate') }}"}}
 # Each of two attempts prints 300 lines, and the first then crashes.
 TRAIN = """
 attempt=$(ls $IPU_CHECKPOINT_DIR | wc -l); touch $IPU_CHECKPOINT_DIR/$attempt
@@ -21,6 +21,9 @@ with DAG("evicted", default_args=JOB):
 for name in ("gated", "other"):
     with DAG(name, default_args=JOB):
         IPUTrainingOperator(task_id="job", command=COUNT)
+
+with DAG("blocking", default_args=JOB):
+    IPUTrainingOperator(task_id="job", command=COUNT, deferrable=False)
 
 with DAG("workers_own_connection", default_args=JOB):
     IPUTrainingOperator(task_id="job", command="echo 42 > $IPU_RESULT_FILE", kubernetes_conn_id="workers_own")

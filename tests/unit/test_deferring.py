@@ -1,0 +1,110 @@
+"""Whether a task defers when it is not told, and when its trigger may fire."""
+
+import asyncio
+import time
+from unittest import mock
+
+import pytest
+from airflow.sdk import DAG
+
+from airflow_ipu import IPUDeleteOperator, IPUScaleOperator, IPUServeOperator, IPUTrainingOperator
+from airflow_ipu.integration import compat, health
+from airflow_ipu.operators.deferring import why_not_deferred
+from airflow_ipu.operators.teardown import teardown_of
+from airflow_ipu.runtime.health import LONGEST_HOLD, Health, HealthWatch
+from tests.simulation.clock import run_on_virtual_clock
+
+HEALTHY = Health(True, True, "beat")
+GENERATED = "[operators]\ndefault_deferrable = false\ndefault_gpus = 0\n"
+
+
+@pytest.fixture
+def why(monkeypatch, tmp_path):
+    def ask(said=HEALTHY, config=GENERATED, dag=None, **arguments):
+        (tmp_path / "airflow.cfg").write_text(config)
+        monkeypatch.setenv("AIRFLOW_CONFIG", str(tmp_path / "airflow.cfg"))
+        monkeypatch.setattr(health, "ask", mock.AsyncMock(return_value=said))
+        with DAG("dag", **dag or {}):
+            return why_not_deferred(IPUTrainingOperator(task_id="job", image="image", command="true", **arguments))
+
+    return ask
+
+
+def test_a_task_defers_on_a_plain_install(why):
+    assert (why(), why(config=""), why(ipu_pool="ipus")) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("site", "words"),
+    [
+        ({"said": None}, "does not say"),
+        ({"said": Health(True)}, "does not say"),
+        ({"said": Health(True, False, "beat")}, "no triggerer"),
+        ({"config": "[operators]\ndefault_deferrable = false\n"}, "default_deferrable"),
+        ({"config": "[core]\nmax_active_tasks_per_dag = 16\n"}, "max_active_tasks_per_dag"),
+        ({"pool": "mine"}, "pool mine"),
+        ({"dag": {"max_active_tasks": 2}}, "max_active_tasks"),
+    ],
+)
+def test_a_site_that_relies_on_blocking_keeps_it(why, site, words):
+    assert words in why(**site)
+
+
+def test_a_limit_on_the_task_blocks_only_where_airflow_would_ignore_it(why):
+    assert (why(max_active_tis_per_dag=1) is None) == (compat.VERSION >= (3, 2))
+
+
+@pytest.mark.parametrize(("chosen", "defers"), [("False", False), ("false", False), ("True", True)])
+def test_the_sites_own_default_decides(why, monkeypatch, chosen, defers):
+    monkeypatch.setenv("AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE", chosen)
+    assert (why() is None, why(said=None, pool="mine") is None) == (defers, defers)
+
+
+def holds(health_at, starts):
+    """For how long each of a triggerer's triggers is held, if its job ends at these times."""
+
+    async def work():
+        loop = asyncio.get_running_loop()
+        began, held = loop.time(), []
+
+        async def ask():
+            return health_at(loop.time() - began)
+
+        with mock.patch.object(time, "monotonic", loop.time):
+            watch = HealthWatch(ask)
+            for start in starts:
+                await asyncio.sleep(began + start - loop.time())
+                await watch.await_api(lambda line: None)
+                held.append(pytest.approx(loop.time() - began - start, abs=3))
+        return held
+
+    return run_on_virtual_clock(work)
+
+
+@pytest.mark.parametrize("down", [None, Health(False)])
+def test_75_a_trigger_waits_out_an_outage_of_any_length(down):
+    assert holds(lambda at: down if 10 < at < 5000 else HEALTHY, [0, 1000]) == [0, 4000]
+
+
+def test_a_triggerer_that_can_never_reach_the_api_server_waits_only_once():
+    assert holds(lambda at: None, [0, 1000]) == [LONGEST_HOLD, 0]
+
+
+@pytest.mark.parametrize(
+    ("job", "found"),
+    [
+        (lambda serve: serve.output, "stop"),
+        (lambda serve: serve.output["name"], "stop"),
+        (lambda serve: IPUScaleOperator(task_id="scale", job=serve.output, instances=2).output, "stop"),
+        (lambda serve: "digits", "stop"),
+        (lambda serve: "{{ ti.xcom_pull(task_ids='serve', key='name') }}", "stop"),
+        (lambda serve: "another", None),
+        (lambda serve: IPUTrainingOperator(task_id="train", image="i", command="c").output, None),
+    ],
+)
+def test_73_a_teardown_is_tied_only_to_the_job_that_it_deletes(job, found):
+    with DAG("dag"):
+        serve = IPUServeOperator(task_id="serve", image="image", port=80, name="digits")
+        IPUDeleteOperator(task_id="perhaps", job=serve.output)
+        IPUDeleteOperator(task_id="stop", job=job(serve)).as_teardown(setups=serve)
+    assert teardown_of(serve) == found
