@@ -135,6 +135,7 @@ class Task:
             update={"try_number": number, "try_id": str(number), "max_tries": self.owner.max_tries + clear}
         )
         self.before_save = lambda ledger: None
+        self.airflow.places["xcom"].clear()
         return self.start()
 
     def kill(self):
