@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         IPUSpecError as IPUSpecError,
         IPUTimeoutError as IPUTimeoutError,
     )
-    from airflow_ipu.lifecycle.default_rules import DEFAULT_FAILURE_RULES as DEFAULT_FAILURE_RULES
+    from airflow_ipu.lifecycle.job.default_rules import DEFAULT_FAILURE_RULES as DEFAULT_FAILURE_RULES
     from airflow_ipu.operators.existing import (
         IPUDeleteOperator as IPUDeleteOperator,
         IPUScaleOperator as IPUScaleOperator,
@@ -57,7 +57,7 @@ _HOMES = {
     "decorators": "ipu_batch_task ipu_task",
     "spec.code": "Code",
     "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress RestartPolicy Storage Timeouts",
-    "lifecycle.default_rules": "DEFAULT_FAILURE_RULES",
+    "lifecycle.job.default_rules": "DEFAULT_FAILURE_RULES",
     "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
     "IPUCodeError IPUFatalTimeoutError IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",
     "operators.existing": "IPUDeleteOperator IPUScaleOperator",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from airflow_ipu.integration.compat import AirflowException, AirflowFailException, AirflowSkipException
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.records import Failure
+    from airflow_ipu.lifecycle.records.outcome import Failure
 
 
 class IPUError(AirflowException):

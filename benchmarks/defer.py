@@ -14,8 +14,8 @@ from airflow.providers.cncf.kubernetes.triggers.pod import KubernetesPodTrigger
 from airflow.utils.session import create_session
 from sqlalchemy import delete, select, update
 
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.waits import JobFinished
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import JobFinished
 from airflow_ipu.triggers import IPUTrigger
 
 run_id, kind, namespace, output = sys.argv[1:]

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import time
 
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.plan import plan_workload
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.task.plan import plan_workload
 from airflow_ipu.runtime.cluster import collection
 from airflow_ipu.sandbox import job_pods
 from airflow_ipu.sandbox.readings import Readings

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from airflow_ipu.lifecycle.sweeps import UsedNamespace
+from airflow_ipu.lifecycle.records.sweeps import UsedNamespace
 from airflow_ipu.sandbox.control_plane import ControlPlane
 from airflow_ipu.sandbox.warden import family
 from airflow_ipu.spec.naming import Owner

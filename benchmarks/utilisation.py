@@ -5,13 +5,13 @@ import json
 import statistics
 import time
 
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.tickets import Terms
-from airflow_ipu.lifecycle.waits import OwnJobFinished
-from airflow_ipu.runtime import tickets
-from airflow_ipu.runtime.follow import follow_job
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.queue.tickets import Request
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import OwnJobFinished
+from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.queue import tickets
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.testing import wait_for
 from benchmarks.rig import rig
@@ -68,7 +68,7 @@ def requests_of_waiters(sandbox):
             owner = Owner(installation="bench", dag_id="dag", run_id="run", task_id="task", map_index=index)
             job = JobRef(conn_id="main", namespace="default", name=owner.job_name(None, 0))
             await tickets.put(
-                cluster, job, Terms(job=job.name, priority=0, since=index, ipus=1, instances=1), manifest(), owner
+                cluster, job, Request(job=job.name, priority=0, since=index, ipus=1, instances=1), manifest(), owner
             )
             waits.append(OwnJobFinished(job=job, since=time.time(), keep="never", ticket=owner.ticket_name))
         tasks = [asyncio.create_task(follow_job(cluster, wait, TaskLog(lines.append), History())) for wait in waits]

@@ -19,8 +19,8 @@ def ours():
     import kubernetes.config.kube_config  # noqa: F401
 
     from airflow_ipu.integration.connections import cluster_config
-    from airflow_ipu.lifecycle.records import JobRef
-    from airflow_ipu.lifecycle.waits import JobFinished
+    from airflow_ipu.lifecycle.records.outcome import JobRef
+    from airflow_ipu.lifecycle.records.waits import JobFinished
     from airflow_ipu.triggers import IPUTrigger
     from airflow_ipu.triggers.loading import freeze_loaded_objects, load_runtime
 

@@ -1,6 +1,6 @@
 """Airflow's stores for one task instance, in memory."""
 
-from airflow_ipu.lifecycle.ownership import TaskFacts
+from airflow_ipu.lifecycle.task.ownership import TaskFacts
 
 
 class MemoryAirflow:

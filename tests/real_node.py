@@ -18,8 +18,8 @@ import pytest
 from airflow_ipu.admin import debug
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.runtime.cluster import ClusterConfig, collection
-from airflow_ipu.runtime.store import ARCHIVES_KEY, MANIFESTS_KEY, Archives, Manifests
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.store import ARCHIVES_KEY, MANIFESTS_KEY, Archives, Manifests
 from airflow_ipu.sandbox.binaries import kubectl, program
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Task, on_cluster

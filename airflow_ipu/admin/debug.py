@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import Json
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle import waits
-from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.ownership import retention
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import code, removal, submit
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.task.ownership import retention
 from airflow_ipu.runtime.cluster import Cluster, collection
-from airflow_ipu.runtime.follow import follow_job
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.task import code, removal, submit
 from airflow_ipu.spec import delivery, function, naming, shards
 from airflow_ipu.spec.build import env_list
 from airflow_ipu.spec.code import Snapshot
@@ -60,7 +60,7 @@ def debug_job(
 ) -> DebugJob:
     # No try has a negative max_tries, so the name is new, and the reaper still knows it for this Airflow's.
     owner = owner.model_copy(update={"max_tries": -1 - secrets.randbelow(10**9)})
-    job, kind = original.beside(owner.job_name(f"debug-{owner.task_id}", 0), None), KINDS[original.kind]
+    job, kind = original.sibling(owner.job_name(f"debug-{owner.task_id}", 0), None), KINDS[original.kind]
     body = copy.deepcopy(manifest)
     idle = ["/bin/sh", "-c", f"trap 'exit 0' TERM; sleep {round(seconds) + SPARE_SECONDS} & wait"]
     command = kind.make_idle(body, job.name, idle)
@@ -121,7 +121,7 @@ async def running(
         await code.check_may_send(cluster, debug.job.namespace)
     try:
         created = await cluster.client.create(collection(debug.job.namespace, debug.job.kind), debug.body)
-        job = debug.job = debug.job.beside(debug.job.name, created["metadata"]["uid"])
+        job = debug.job = debug.job.with_uid(created["metadata"]["uid"])
         log.say(f"Submitted {job}")
         await submit.create_companions(cluster, job, debug.body)
         if debug.snapshot:

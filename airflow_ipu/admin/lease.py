@@ -20,11 +20,12 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from airflow_ipu.admin.records import Variables
+from airflow_ipu.admin.variables import Variables
 from airflow_ipu.kinds.objects import whole_number
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError
-from airflow_ipu.lifecycle.sweeps import SweepReport, UsedNamespace, read
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.sweeps import SweepReport, UsedNamespace
 from airflow_ipu.runtime.cluster import Cluster, collection
 from airflow_ipu.spec.naming import PREFIX, digest
 

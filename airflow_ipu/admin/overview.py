@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
-from airflow_ipu.lifecycle.history import history_from
-from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan, is_orphan_without_its_task
-from airflow_ipu.lifecycle.queue import Place
-from airflow_ipu.lifecycle.rules import diagnose
+from airflow_ipu.lifecycle.job.history import history_from
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.job.rules import diagnose
+from airflow_ipu.lifecycle.queue.order import Place
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, is_orphan_without_its_task
 from airflow_ipu.spec.naming import RESTARTS_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, Owner
 
 
@@ -77,12 +77,19 @@ def describe(
 
 
 def describe_ticket(place: Place, owner: Owner | None, look_up: Callable[[Owner], TaskFacts | None], now: float) -> Row:
-    terms, job = place.ticket.terms, place.ticket.as_job
+    request, job = place.ticket.request, place.ticket.as_job
     nothing: dict[str, Any] = {"ready": 0, "ipus_held": 0, "restarts": 0, "service": None, "kept": False}
     row = Row(
-        terms.job, job.kind.name, "queued", place.reason, terms.ipus, terms.instances, created_at=terms.since, **nothing
+        request.job,
+        job.kind.name,
+        "queued",
+        place.reason,
+        request.ipus,
+        request.instances,
+        created_at=request.since,
+        **nothing,
     )
-    row.priority, row.place = terms.priority, place.position
+    row.priority, row.place = request.priority, place.position
     return _tied_to_its_task(row, job, owner, look_up, now)
 
 

@@ -12,12 +12,12 @@ from typing import Any
 from airflow_ipu.kinds import IPU_JOB, POD, Observed
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
 from airflow_ipu.kube.errors import ApiError, KubeError
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.waits import JobGone
-from airflow_ipu.runtime import removal
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import JobGone
 from airflow_ipu.runtime.cluster import Cluster, collection
-from airflow_ipu.runtime.follow import follow_job
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.task import removal
 from airflow_ipu.spec.naming import JOB_LABEL
 from airflow_ipu.spec.schema import API_VERSION
 
@@ -82,11 +82,9 @@ class Trace:
 
 
 class Probe:
-    def __init__(
-        self, cluster: Cluster, place: JobRef, image: str, patience: float, say: Callable[[str], None]
-    ) -> None:
-        """`patience` is how long to wait for something that the operator may never do."""
-        self._cluster, self._place, self._image, self._patience = cluster, place, image, patience
+    def __init__(self, cluster: Cluster, place: JobRef, image: str, seconds: float, say: Callable[[str], None]) -> None:
+        """`seconds` is how long to wait for something that the operator may never do."""
+        self._cluster, self._place, self._image, self._seconds = cluster, place, image, seconds
         self._say = say
         # None where there is no telling.
         self.found: dict[str, Any] = {}
@@ -131,7 +129,7 @@ class Probe:
                     pods.listening(job.name, trace.note),
                 ):
                     if not await trace.until(
-                        lambda: trace.job and trace.job.phase is not JobPhase.UNANSWERED, max(self._patience, 10)
+                        lambda: trace.job and trace.job.phase is not JobPhase.UNANSWERED, max(self._seconds, 10)
                     ):
                         raise KubeError("Nothing answered the probe's job. Is the IPU Operator installed and running?")
                     yield trace
@@ -155,11 +153,11 @@ class Probe:
             running = trace.words(0, failed_at)[-1]
             self.found |= {"running_word": running, "labels_launcher": trace.named("launcher")[0].labelled}
             first_pods = dict(trace.pods)
-            restarted = await trace.until(lambda: len(trace.named("launcher")) > 1, self._patience)
+            restarted = await trace.until(lambda: len(trace.named("launcher")) > 1, self._seconds)
             if restarted:
                 await trace.ended("launcher", 2)
             await trace.until(
-                lambda: trace.job and (trace.job.finished_at or trace.job.status_text != running), self._patience
+                lambda: trace.job and (trace.job.finished_at or trace.job.status_text != running), self._seconds
             )
             self.found |= {"failed_word": trace.words()[-1], "restarts_with_launcher": restarted}
             if restarted:
@@ -175,7 +173,7 @@ class Probe:
         more = {"launcher": {"command": FAIL}} if launcher else {}
         async with self._job(FAIL, restartPolicy=policy, **more) as trace:
             await trace.ended(part)
-            return await trace.until(lambda: len(trace.named(part)) > 1, self._patience)
+            return await trace.until(lambda: len(trace.named(part)) > 1, self._seconds)
 
     async def _without_launcher(self) -> None:
         self.found["restarts_without_launcher"] = await self._restarts(False, ONE_RESTART)
@@ -193,11 +191,11 @@ class Probe:
         launcher = {"command": FAIL_IN_ONE, "env": [POD_NAME]}
         async with self._job(SLEEP, jobInstances=2, restartPolicy=ONE_RESTART, launcher=launcher) as trace:
             if await trace.until(
-                lambda: any(pod.phase == "Failed" for pod in trace.named("launcher")), 2 * self._patience
+                lambda: any(pod.phase == "Failed" for pod in trace.named("launcher")), 2 * self._seconds
             ):
                 # One restart makes a third launcher. A fourth is the other instance's.
-                restarted = await trace.until(lambda: len(trace.named("launcher")) > 2, self._patience)
-                together = await trace.until(lambda: len(trace.named("launcher")) > 3, self._patience)
+                restarted = await trace.until(lambda: len(trace.named("launcher")) > 2, self._seconds)
+                together = await trace.until(lambda: len(trace.named("launcher")) > 3, self._seconds)
                 self.found["restarts_together"] = together if restarted else None
 
     async def _deleted_pod(self) -> None:
@@ -210,17 +208,17 @@ class Probe:
                     self._say("Without permission to delete pods, there is no telling whether they are made again")
                     self.found["remakes_deleted_pods"] = None
                     return
-                self.found["remakes_deleted_pods"] = await trace.until(lambda: len(trace.pods) > 1, self._patience)
+                self.found["remakes_deleted_pods"] = await trace.until(lambda: len(trace.pods) > 1, self._seconds)
 
     async def _completion(self) -> None:
         async with self._job(SUCCEED, cleanPodPolicy="All") as trace:
             await trace.ended("")
             self.found["injects_sidecar"] = len(trace.named()[0].containers) > 1
-            if not await trace.until(lambda: trace.job and trace.job.ended, self._patience):
+            if not await trace.until(lambda: trace.job and trace.job.ended, self._seconds):
                 return
             self.found["completed_word"] = trace.words()[-1]
-            self.found["clean_pod_policy_removes_pods"] = await trace.until(lambda: trace.removed, self._patience)
-            freed = await trace.until(lambda: trace.job and not trace.job.admitted, min(self._patience, 15))
+            self.found["clean_pod_policy_removes_pods"] = await trace.until(lambda: trace.removed, self._seconds)
+            freed = await trace.until(lambda: trace.job and not trace.job.admitted, min(self._seconds, 15))
             before = await self._cluster.vipu.capacity_if_known(0)
         after = await self._cluster.vipu.capacity_if_known(0)
         # The status may go on saying that it was created; the proxy's count shows whether the deletion freed anything.
@@ -239,7 +237,7 @@ class Probe:
                 async with self._job(SUCCEED, ipusPerJobInstance=str(capacity.total)) as trace:
                     failed = await trace.until(
                         lambda: trace.job and (trace.job.ended or trace.job.status_text == self.found["failed_word"]),
-                        self._patience,
+                        self._seconds,
                     )
                     self.found |= {"fails_when_short": failed, "message_when_short": trace.job and trace.job.message}
             except ApiError as error:

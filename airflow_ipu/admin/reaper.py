@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobPhase, JobStatus
 from airflow_ipu.kube.errors import ApiError, KubeError
-from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ownership import (
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.queue.tickets import SELECTOR, Ticket, read_ticket
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.task.ownership import (
     ENDED,
     RESTART_GRACE,
     TaskFacts,
@@ -21,11 +24,9 @@ from airflow_ipu.lifecycle.ownership import (
     is_orphan_without_its_task,
     owner_in,
 )
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.tickets import SELECTOR, Ticket, read_ticket
-from airflow_ipu.lifecycle.usage import JobUsage
-from airflow_ipu.runtime import accounting, removal, services, tickets
 from airflow_ipu.runtime.cluster import Cluster, collection, explain
+from airflow_ipu.runtime.queue import tickets
+from airflow_ipu.runtime.task import removal, services
 from airflow_ipu.spec.masking import masked
 from airflow_ipu.spec.naming import (
     INSTALLATION_LABEL,
@@ -59,7 +60,7 @@ class Finding:
     # Why the cluster would not delete it.
     refusal: str = ""
     # What it had held, if it was deleted.
-    usage: list[JobUsage] = field(default_factory=list)
+    usage: JobUsage | None = None
 
     def kept(self, why: str) -> Finding:
         return replace(self, orphan=False, why=why)
@@ -115,7 +116,8 @@ class Reaper:
             elif fresh.orphan and fresh.ticket:
                 await tickets.delete_if_unchanged(self.cluster, self.place.namespace, fresh.ticket)
             elif fresh.orphan:
-                await removal.delete(self.cluster, fresh.job, account=accounting.collecting(fresh.usage))
+                deleted = await removal.delete(self.cluster, fresh.job)
+                return replace(fresh, usage=deleted.usage if deleted else None)
             return fresh
         except ApiError as error:
             return replace(finding, refusal=masked(explain(error), finding.status.secrets))
@@ -139,7 +141,7 @@ class Reaper:
             return []  # A Role that cannot list tickets cannot have made any.
         like = self.place.model_copy(update={"kind": "ConfigMap"})
         return [
-            Finding(like.beside(ticket.name, ticket.uid), ticket.as_job, owner, ticket)
+            Finding(like.sibling(ticket.name, ticket.uid), ticket.as_job, owner, ticket)
             for ticket in listed
             if ticket and (owner := owner_in(ticket.as_job, self.installation))
         ]
@@ -150,7 +152,9 @@ class Reaper:
         for kind in KINDS:
             like = self.place.model_copy(update={"kind": kind})
             for status in await self.cluster.labelled(like, selector):
-                found.append(Finding(like.beside(status.name, status.uid), status, owner_in(status, self.installation)))
+                found.append(
+                    Finding(like.sibling(status.name, status.uid), status, owner_in(status, self.installation))
+                )
         return found
 
     async def _judge(self, finding: Finding, tasks: Mapping[TaskKey, TaskFacts]) -> Finding:

@@ -14,21 +14,23 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from airflow_ipu.admin import usage_records
 from airflow_ipu.admin.lease import MOVED_SECONDS, Lease
 from airflow_ipu.admin.reaper import Finding, LookUp, Reaper
-from airflow_ipu.admin.records import Variables, account_for, reap_records
+from airflow_ipu.admin.variables import Variables, reap_records
 from airflow_ipu.kube.errors import ApiError, CredentialsError, KubeError, PluginNotAllowed, Unreachable
-from airflow_ipu.lifecycle.ownership import is_orphan
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.sweeps import (
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.sweeps import (
     DATABASE_KEY,
     NAMESPACE_PREFIX,
     DatabaseRecord,
     SweepReport,
     UsedNamespace,
-    read,
     why_unswept,
 )
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.task.ownership import is_orphan
 from airflow_ipu.runtime.cluster import Cluster, ClusterConfig, Clusters, NoConnection, explain
 
 log = logging.getLogger(__name__)
@@ -79,7 +81,8 @@ async def reap_on_request(reaper: Reaper, variables: Variables, dry_run: bool) -
             if error.status != 403:  # A Role from before version 2.0 has no Leases.
                 raise
     findings = await reaper.reap(dry_run)
-    account_for(findings, variables)
+    for finding in findings:
+        usage_records.record(variables, finding.usage)
     return findings
 
 
@@ -103,7 +106,10 @@ class Sweeper:
     # Connections that an administrator has listed, each with its namespace if one is given.
     listed: Sequence[tuple[str, str | None]] = ()
     on_reaped: Callable[[int], None] = lambda count: None
+    fold_usage: Callable[[], None] = lambda: None
     on_tidy: Callable[[], None] = lambda: None
+    # As they were when this round of sweeps began.
+    job_records: list[JobUsage] = field(default_factory=list)
     _namespaces: dict[tuple[str, str, str], _Namespace] = field(default_factory=dict)
 
     async def run(self) -> None:
@@ -116,6 +122,7 @@ class Sweeper:
                     began = time.monotonic()
                     try:
                         await self._sweep_all(clusters)
+                        self.fold_usage()
                     except Exception as error:
                         log.warning("Could not sweep for orphaned IPU jobs: %s", type(error).__name__)
                     await asyncio.sleep(max(began + self.every - time.monotonic(), self.every / 4))
@@ -136,6 +143,7 @@ class Sweeper:
             namespaces[key] = self._namespaces.get(key) or _Namespace(self, installation, lease)
             namespaces[key].used = used
         self._namespaces = namespaces
+        self.job_records = usage_records.job_records(self.variables)
         sweeps = (namespace.sweep(clusters, database) for namespace in namespaces.values())
         for error in await asyncio.gather(*sweeps, return_exceptions=True):
             if error:
@@ -183,6 +191,7 @@ class _Namespace:
         reaper = Reaper(cluster, place, self._installation, sweeper.look_up)
         # A namespace gets its Lease with its first job.
         if lease.state is None and not await reaper.inspect():
+            await self._count_usage(reaper, [])
             return await self._conclude(cluster, found=0, left=[])
         has_moved = database.address != sweeper.address
         if not await lease.claim(cluster, sweeper.variables, sweeper.every, MOVED_SECONDS if has_moved else 0):
@@ -196,7 +205,15 @@ class _Namespace:
             moved = database.model_copy(update={"address": sweeper.address})
             sweeper.variables.change(DATABASE_KEY, lambda _: moved.model_dump_json())
         findings = await reaper.inspect()
+        await self._count_usage(reaper, findings)
         await self._conclude(cluster, len(findings), await self._reap(reaper, findings, database, earlier))
+
+    async def _count_usage(self, reaper: Reaper, findings: list[Finding]) -> None:
+        variables = self._sweeper.variables
+        report = read(SweepReport, variables.get(self.used.report_key)) or SweepReport()
+        await usage_records.bring_up_to_date(
+            variables, reaper, self._sweeper.job_records, findings, report.swept_at or 0
+        )
 
     async def _reap(
         self, reaper: Reaper, findings: list[Finding], database: DatabaseRecord, earlier: dict[tuple[str, float], float]
@@ -213,7 +230,7 @@ class _Namespace:
             since = self._orphans[sighting] = earlier.get(sighting, now)
             if since < now - finding.must_last and time.monotonic() < now + DELETING_SECONDS:
                 done = await reaper.act_on(finding)
-                account_for([done], self._sweeper.variables)
+                usage_records.record(self._sweeper.variables, done.usage)
                 if done.is_deleted:
                     log.info("%s", done.line())
                     self._sweeper.on_reaped(1)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import Counted, Group, Row
 
 HOUR = 3600
 # The shortest of these that gives no more periods than that is used.
@@ -18,6 +17,8 @@ PERIOD_LENGTHS = (60, 600, HOUR, 6 * HOUR, 24 * HOUR, 7 * 24 * HOUR, 28 * 24 * H
 MOST_PERIODS = 31
 LONGEST_REPORT = 2 * 366 * 24 * HOUR
 BY_DAG = "dag"
+# A line's group and accelerator.
+LineKey = tuple[str | None, str]
 
 
 @dataclass
@@ -58,52 +59,67 @@ class Report:
 
 
 def report(
-    jobs: Collection[JobUsage], conn_id: str, since: float, until: float, by: str, cluster_ipus: int | None
+    jobs: Collection[Counted], conn_id: str, since: float, until: float, by: str, cluster_ipus: int | None
 ) -> Report:
-    recent = [job for job in jobs if job.seen_at >= since]
-    here = [job for job in recent if job.conn_id == conn_id]
     length = next((each for each in PERIOD_LENGTHS if (until - since) / each <= MOST_PERIODS), PERIOD_LENGTHS[-1])
-    spans = [
-        (max(start, since), min(start + length, until))
-        for start in range(int(since // length) * length, math.ceil(until), length)
-    ]
-    totals = _lines(here, since, until, by, cluster_ipus)
+    totals = _Sum(since, until)
+    starts = range(int(since // length) * length, math.ceil(until), length)
+    sums = {start: _Sum(max(start, since), min(start + length, until)) for start in starts}
+    groups = {job.group for job in jobs if job.row.seen_at >= since}
+    here = {group: _line_of(group, by) for group in groups if group.conn_id == conn_id}
+    for group, row in jobs:
+        if group in here and row.seen_at > since:
+            useful = row.useful_device_seconds
+            # A job's useful time is spread evenly over its life.
+            goodput = None if useful is None else useful / (row.device_seconds() or 1)
+            totals.add(here[group], row, goodput)
+            first = int(max(row.sizes[0], since) // length) * length
+            for start in range(first, math.ceil(min(row.seen_at, until)), length):
+                sums[start].add(here[group], row, goodput)
+    lines = totals.lines(cluster_ipus)
     return Report(
         conn_id,
         since,
         until,
         by,
         cluster_ipus,
-        ipu_hours=sum(line.hours for line in totals if line.accelerator == "ipu"),
-        totals=totals,
-        periods=[Period(start, end, _lines(here, start, end, by, cluster_ipus)) for start, end in spans],
-        labels=sorted({name for job in here for name in job.labels}),
-        connections=sorted({conn_id, *(job.conn_id for job in recent)}),
+        ipu_hours=sum(line.hours for line in lines if line.accelerator == "ipu"),
+        totals=lines,
+        periods=[Period(each.since, each.until, each.lines(cluster_ipus)) for each in sums.values()],
+        labels=sorted({name for group in here for name, _ in group.labels}),
+        connections=sorted({conn_id, *(group.conn_id for group in groups)}),
     )
 
 
-def _lines(jobs: Sequence[JobUsage], since: float, until: float, by: str, cluster_ipus: int | None) -> list[Line]:
-    groups: dict[tuple[str | None, str], list[JobUsage]] = defaultdict(list)
-    for job in jobs:
-        if job.owner and job.submitted_at < until and job.seen_at > since:
-            groups[job.owner.dag_id if by == BY_DAG else job.labels.get(by), job.accelerator].append(job)
-    lines = [_summed(Line(*key), its_jobs, since, until) for key, its_jobs in groups.items()]
-    for line in lines:
-        if cluster_ipus and line.accelerator == "ipu":
-            line.share_of_cluster = line.hours * HOUR / (cluster_ipus * (until - since))
-    return sorted((line for line in lines if line.jobs), key=lambda line: (line.accelerator != "ipu", -line.hours))
+def _line_of(group: Group, by: str) -> LineKey:
+    return group.dag_id if by == BY_DAG else dict(group.labels).get(by), group.accelerator
 
 
-def _summed(line: Line, jobs: Sequence[JobUsage], since: float, until: float) -> Line:
-    for job in jobs:
-        if hours := job.device_seconds(since, until) / HOUR:
-            line.jobs, line.hours = line.jobs + 1, line.hours + hours
-            if (useful := job.useful_device_seconds) is not None:
-                line.followed_hours += hours
-                # A job's useful time is spread evenly over its life.
-                line.useful_hours += hours * useful / job.device_seconds()
-    line.goodput = line.useful_hours / line.followed_hours if line.followed_hours else None
-    return line
+class _Sum:
+    """Of one span of time."""
+
+    def __init__(self, since: float, until: float) -> None:
+        self.since = since
+        self.until = until
+        self._lines: dict[LineKey, Line] = {}
+
+    def add(self, key: LineKey, row: Row, goodput: float | None) -> None:
+        hours = row.device_seconds(self.since, self.until) / HOUR
+        if not hours:
+            return
+        line = self._lines.get(key) or self._lines.setdefault(key, Line(*key))
+        line.jobs += 1
+        line.hours += hours
+        if goodput is not None:
+            line.followed_hours += hours
+            line.useful_hours += hours * goodput
+
+    def lines(self, cluster_ipus: int | None) -> list[Line]:
+        for line in self._lines.values():
+            line.goodput = line.useful_hours / line.followed_hours if line.followed_hours else None
+            if cluster_ipus and line.accelerator == "ipu":
+                line.share_of_cluster = line.hours * HOUR / (cluster_ipus * (self.until - self.since))
+        return sorted(self._lines.values(), key=lambda line: (line.accelerator != "ipu", -line.hours))
 
 
 def moment(at: float) -> str:

@@ -15,13 +15,13 @@ from sqlalchemy.exc import SQLAlchemyError
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.integration.connections import cluster_config, own_clusters
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import Cluster, explain
 from airflow_ipu.ui.survey import Survey, Surveyor
 
 T = TypeVar("T")
 # Someone is waiting at the terminal.
-PATIENCE = 5
+RETRY_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -36,9 +36,12 @@ def database_errors() -> Iterator[None]:
 
 
 def on_cluster(
-    conn_id: str, namespace: str | None, work: Callable[[Cluster, JobRef], Awaitable[T]], patience: float = PATIENCE
+    conn_id: str,
+    namespace: str | None,
+    work: Callable[[Cluster, JobRef], Awaitable[T]],
+    retry_for: float = RETRY_SECONDS,
 ) -> T:
-    config = replace(cluster_config(conn_id), patience=patience)
+    config = replace(cluster_config(conn_id), retry_for=retry_for)
 
     async def run() -> T:
         cluster, task = Cluster(config), asyncio.current_task()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
 import time
@@ -17,16 +16,16 @@ from airflow_ipu.admin.doctor import Check, examine
 from airflow_ipu.admin.overview import Row
 from airflow_ipu.admin.probe import Probe
 from airflow_ipu.admin.reaper import Finding, Reaper
-from airflow_ipu.admin.records import reap_records
 from airflow_ipu.admin.sweeper import reap_on_request, sweep_state
+from airflow_ipu.admin.variables import reap_records
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.access import current_survey, database_errors, on_cluster
 from airflow_ipu.cli.offline import accounts_in
 from airflow_ipu.cli.tables import table
-from airflow_ipu.integration import database, settings, telemetry
+from airflow_ipu.integration import database, settings, telemetry, usage
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.output import as_text
-from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.logs.output import as_text
+from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import Cluster, collection, explain
 
 
@@ -46,8 +45,7 @@ def doctor(arguments: Namespace) -> None:
         checks += _sweeps(place)
         if not arguments.probe or any(check.level == "fail" for check in checks):
             return checks, {}
-        image = arguments.image or await _probe_image(cluster)
-        probe = Probe(cluster, place, image, arguments.wait, partial(print, file=sys.stderr))
+        probe = Probe(cluster, place, arguments.image, arguments.wait, partial(print, file=sys.stderr))
         try:
             await probe.run()
         except KubeError as error:
@@ -83,15 +81,6 @@ def _sweeps(place: JobRef) -> list[Check]:
         return [Check("ok", "sweeps", "the API server will sweep this namespace once a task has used it")]
     last = Check("ok", "sweeps", f"the API server last swept {max(time.time() - report.swept_at, 0):.0f} s ago")
     return [last, *(Check("warn", "sweeps", line) for line in report.left)]
-
-
-async def _probe_image(cluster: Cluster) -> str:
-    from airflow_ipu.sandbox.pod_setup import IMAGE
-
-    with contextlib.suppress(KubeError):
-        if await cluster.client.find("GET", "/api/v1/nodes/sandbox-0"):
-            return IMAGE
-    return "busybox:1.36"
 
 
 def _size(row: Row) -> str:
@@ -148,6 +137,8 @@ def reap(arguments: Namespace) -> None:
 
     findings = on_cluster(arguments.conn_id, arguments.namespace, work)
     lines = [finding.line(arguments.dry_run) for finding in findings] or ["This Airflow has no jobs there."]
+    if not arguments.dry_run:
+        usage.fold()
     lines += reap_records(variables, database.look_up, arguments.dry_run)
     arguments.say("\n".join(map(as_text, lines)))
     telemetry.record_reaped(0 if arguments.dry_run else sum(finding.is_deleted for finding in findings))

@@ -187,7 +187,10 @@ COMMANDS = (
         | GIT_SECRETS
         | {
             "--probe": _switch("also run a few one-IPU jobs, and report how this cluster's operator behaves"),
-            "--image": {"help": "for the probe: any image with /bin/sh (default: busybox:1.36)"},
+            "--image": {
+                "default": "busybox:1.36",
+                "help": "for the probe: any image with /bin/sh (default: %(default)s)",
+            },
             "--wait": {
                 "type": positive,
                 "default": 60,

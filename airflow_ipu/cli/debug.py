@@ -15,19 +15,19 @@ from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.access import database_errors, on_cluster
 from airflow_ipu.integration import database
 from airflow_ipu.kinds.base import Json
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.output import as_text
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.runtime import code
+from airflow_ipu.lifecycle.logs.output import as_text
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import Cluster
-from airflow_ipu.runtime.git import FetchFailed
-from airflow_ipu.runtime.store import ARCHIVES_KEY, LEDGER_XCOM, MANIFESTS_XCOM, Archives, Manifests
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.store import ARCHIVES_KEY, LEDGER_XCOM, MANIFESTS_XCOM, Archives, Manifests
+from airflow_ipu.runtime.task import code
+from airflow_ipu.runtime.task.git import FetchFailed
 from airflow_ipu.spec.code import Snapshot
 from airflow_ipu.spec.naming import TaskKey
 
 # A short outage of the API server must not end someone's work in the job.
-PATIENCE = 60
+RETRY_SECONDS = 60
 
 
 def debug(arguments: Namespace) -> None:
@@ -60,7 +60,7 @@ def debug(arguments: Namespace) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await work(cluster)
 
-    on_cluster(original.conn_id, original.namespace, work_until_stopped, PATIENCE)
+    on_cluster(original.conn_id, original.namespace, work_until_stopped, RETRY_SECONDS)
 
 
 def _variables(given: Sequence[str]) -> dict[str, str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 
 from airflow_ipu.admin.permissions import Account, Accounts, Component, roles
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.plan import plan_manifest
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.task.plan import plan_manifest
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE
 from airflow_ipu.spec.documents import as_yaml
 from airflow_ipu.spec.manifest import clean_manifest, read_file

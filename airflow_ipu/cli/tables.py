@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from airflow_ipu.lifecycle.output import as_text
+from airflow_ipu.lifecycle.logs.output import as_text
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

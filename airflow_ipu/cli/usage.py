@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import time
 from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
@@ -45,11 +44,10 @@ def _report(arguments: Namespace, seconds: float) -> Report:
     with database_errors():
         # The namespaces in which a job may still be.
         listed = {each for name, each in settings.ui_places() if name == conn_id}
-        jobs = stored.jobs_since(time.time() - seconds, ()).values()
-        unreleased = {job.namespace for job in jobs if job.conn_id == conn_id and not job.is_released}
+        unreleased = stored.namespaces_with_jobs(conn_id)
         surveyors = [surveyed(conn_id, each) for each in ({namespace} if namespace else {None} | listed | unreleased)]
         return usage_report(
-            conn_id, seconds, arguments.by or BY_DAG, surveyors, lambda job: namespace in (None, job.namespace)
+            conn_id, seconds, arguments.by or BY_DAG, surveyors, lambda group: namespace in (None, group.namespace)
         )
 
 

@@ -53,13 +53,17 @@ def cluster_config(conn_id: str, must_exist: bool = False) -> ClusterConfig:
         raise CredentialsError(
             f"The connection {conn_id!r} must set only one of kube_config_path, kube_config and in_cluster."
         )
+    service_host = str(extras.get("service_host") or "dns").strip().lower()
+    if service_host not in ("dns", "ip"):
+        raise CredentialsError(f"In the connection {conn_id!r}, service_host must be dns or ip.")
     return ClusterConfig(
         source,
         namespace=extras.get("namespace") or None,
         vipu_url=extras.get("vipu_proxy_url") or None,
         vipu_service=extras.get("vipu_proxy_service") or DEFAULT_SERVICE,
-        patience=float(settings.text("api_patience")),
+        retry_for=float(settings.text("api_patience")),
         largest_partition=_largest_partition(conn_id, extras.get("largest_partition")),
+        service_host=service_host,
         is_defined=connection is not None,
     )
 
@@ -110,9 +114,9 @@ def shared_clusters(must_exist: bool = False) -> Clusters:
 
     async def look_up(conn_id: str) -> ClusterConfig:
         # A job must not fail because Airflow's own API was out for a moment.
-        patience = float(settings.text("api_patience"))
+        retry_for = float(settings.text("api_patience"))
         doubting = retrying(MISSING_SECONDS if must_exist else 0, lambda error: isinstance(error, NoConnection))
-        return await doubting(retrying(patience).wraps(_ask_airflow), conn_id, must_exist)
+        return await doubting(retrying(retry_for).wraps(_ask_airflow), conn_id, must_exist)
 
     return Clusters(lambda conn_id: _remembered((conn_id, must_exist), lambda: look_up(conn_id)))
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Text, cast, delete, or_, select, update
+from sqlalchemy import delete, or_, select, update
 from sqlalchemy.engine import make_url
 from sqlalchemy.exc import IntegrityError
 
 from airflow_ipu.integration import compat, internals
 from airflow_ipu.integration.internals import DagRun, Pool, TaskInstance, XComModel, create_session
 from airflow_ipu.integration.store import description_of, is_own_record
-from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts
-from airflow_ipu.runtime.store import STATE_KEYS
+from airflow_ipu.lifecycle.task.ownership import ENDED, TaskFacts
+from airflow_ipu.runtime.records.store import STATE_KEYS
 from airflow_ipu.spec.naming import TaskKey, TaskRef, digest
 
 
@@ -52,29 +52,43 @@ def xcoms(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
         return {row.key: _value_of(row) for row in session.scalars(select(XComModel).where(*_is_xcom(place, keys)))}
 
 
-def own_xcoms(
-    key: str, *, places: Collection[TaskKey] | None = None, since: float = 0, mentioning: str = ""
-) -> dict[TaskKey, str]:
+def own_xcoms(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
     """One of the provider's own XComs, of many task instances."""
-    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
-    query = select(*columns, XComModel.value).where(XComModel.key == key)
-    query = query.where(XComModel.timestamp >= datetime.fromtimestamp(max(since, 0), UTC))
-    if mentioning:
-        query = query.where(cast(XComModel.value, Text).contains(mentioning, autoescape=True))
-    for index, column in enumerate(columns[:3] if places is not None else ()):
-        query = query.where(column.in_({place[index] for place in places or ()}))
-    with create_session() as session:
-        rows = ((TaskKey(dag, run, task, index), value) for dag, run, task, index, value in session.execute(query))
-        return {place: value for place, value in rows if is_own_record(value) and (places is None or place in places)}
+    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id)
+    wanted = set(tasks)
+    matches = [column.in_({task[index] for task in wanted}) for index, column in enumerate(columns)]
+    return {task: text for task, text in _own_xcoms(key, *matches) if task in wanted}
 
 
-def variables(prefix: str, *, from_key: str = "", suffix: str = "") -> list[str]:
-    """The values of those whose keys match."""
-    model = internals.VariableModel
-    query = select(model).where(model.key.startswith(prefix, autoescape=True), model.key.endswith(suffix))
+def each_xcom(key: str, until: datetime) -> Iterator[tuple[TaskKey, str]]:
+    return _own_xcoms(key, XComModel.timestamp <= until)
+
+
+def _own_xcoms(key: str, *matches: Any) -> Iterator[tuple[TaskKey, str]]:
+    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index, XComModel.value)
+    query = select(*columns).where(XComModel.key == key, *matches).execution_options(yield_per=1000)
     with create_session() as session:
-        # Compared here, since a database may sort text in another way.
-        return [row.val for row in session.scalars(query) if row.key >= from_key]
+        for *task, value in session.execute(query):
+            if is_own_record(value):
+                yield TaskKey(*task), value
+
+
+def has_xcoms(key: str) -> bool:
+    with create_session() as session:
+        return session.scalars(select(XComModel.key).where(XComModel.key == key).limit(1)).first() is not None
+
+
+def delete_xcoms(key: str, until: datetime) -> None:
+    rows = delete(XComModel).where(XComModel.key == key, XComModel.timestamp <= until)
+    with create_session() as session:
+        session.execute(rows.execution_options(synchronize_session=False))
+
+
+def delete_variables(keys: Sequence[str]) -> None:
+    table = internals.VariableModel.__table__
+    with create_session() as session:
+        for start in range(0, len(keys), 500):
+            session.execute(delete(table).where(table.c.key.in_(keys[start : start + 500])))
 
 
 def ended_at(place: TaskKey) -> float | None:
@@ -132,6 +146,12 @@ class StoredVariables:
         with create_session() as session:
             return list(session.scalars(select(key).where(key.startswith(prefix, autoescape=True))))
 
+    def values(self, prefix: str) -> dict[str, str]:
+        model = internals.VariableModel
+        with create_session() as session:
+            rows = session.scalars(select(model).where(model.key.startswith(prefix, autoescape=True)))
+            return {row.key: row.val or "" for row in rows}
+
     def get(self, key: str) -> str | None:
         return self._read(key)[0]
 
@@ -166,6 +186,11 @@ def address() -> str:
     """A digest of where the database is, which no change of password or driver affects."""
     url = make_url(compat.conf.get("database", "sql_alchemy_conn") or "")
     return digest(url.host, url.port, url.database and os.path.normpath(url.database), length=16)
+
+
+def dag_ids() -> set[str]:
+    with create_session() as session:
+        return set(session.scalars(select(internals.DagModel.dag_id)))
 
 
 def size_pool(name: str, slots: int) -> None:

@@ -7,7 +7,7 @@ import functools
 import aiohttp
 
 from airflow_ipu.integration import compat
-from airflow_ipu.runtime.health import Health, HealthWatch
+from airflow_ipu.runtime.task.health import Health, HealthWatch
 
 TIME_LIMIT = aiohttp.ClientTimeout(total=30, connect=5)
 

@@ -36,6 +36,7 @@ PLACES = {
     # In the API server and the command line.
     "ConnectionModel": "airflow.models:Connection",
     "VariableModel": "airflow.models:Variable",
+    "DagModel": "airflow.models:DagModel",
     "DagRun": "airflow.models:DagRun",
     "Pool": "airflow.models:Pool",
     "TaskInstance": "airflow.models:TaskInstance",

@@ -19,8 +19,8 @@ from typing import Any
 import jinja2
 
 from airflow_ipu.integration import compat, internals, settings
-from airflow_ipu.lifecycle.transcript import CHUNK_BYTES, FIRST_CHUNKS, Line, Transcript
-from airflow_ipu.runtime.batching import joined
+from airflow_ipu.lifecycle.logs.transcript import CHUNK_BYTES, FIRST_CHUNKS, Line, Transcript
+from airflow_ipu.runtime.logs.batching import joined
 
 TRIGGERS_LOGGER = "airflow_ipu.triggers"
 # The last triggerer uploads its log as the trigger ends, which may be a moment after the worker has resumed.

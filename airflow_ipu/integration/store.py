@@ -8,19 +8,21 @@ from typing import Any
 
 from airflow_ipu.integration import compat, internals, lookups, settings
 from airflow_ipu.integration.connections import off_loop
-from airflow_ipu.lifecycle.ownership import TaskFacts
-from airflow_ipu.runtime.accounting import USAGE_DESCRIPTION, USAGE_PREFIX
-from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_KEY, OUTCOME_PREFIX, STATE_KEYS, STATE_PREFIX, Scope, Store
+from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX
+from airflow_ipu.lifecycle.task.ownership import TaskFacts
+from airflow_ipu.runtime.records.airflow import Scope
+from airflow_ipu.runtime.records.histories import HISTORY_XCOM
+from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
+from airflow_ipu.runtime.records.store import LEDGER_KEY, STATE_KEYS, STATE_PREFIX, Store
 from airflow_ipu.spec.naming import Owner, TaskRef
-
-DESCRIPTION = "Part of an IPU task in flight. It is safe to delete once that task has ended."
-SWEEP_DESCRIPTION = "The API server needs it to sweep for orphaned IPU jobs. Do not change it."
 
 
 def description_of(key: str) -> str:
-    if key.startswith(USAGE_PREFIX):
-        return USAGE_DESCRIPTION
-    return DESCRIPTION if key.startswith((OUTCOME_PREFIX, STATE_PREFIX)) else SWEEP_DESCRIPTION
+    if key.startswith((JOB_PREFIX, DAY_PREFIX)):
+        return "What IPU jobs held. Deleting this leaves them out of usage reports."
+    if key.startswith((OUTCOME_PREFIX, STATE_PREFIX)):
+        return "Part of an IPU task in flight. It is safe to delete once that task has ended."
+    return "The API server needs it to sweep for orphaned IPU jobs. Do not change it."
 
 
 class TaskVariables:
@@ -28,6 +30,9 @@ class TaskVariables:
 
     def keys(self, prefix: str) -> list[str]:
         return lookups.variable_keys(prefix)
+
+    def values(self, prefix: str) -> dict[str, str]:
+        return {key: self.get(key) or "" for key in self.keys(prefix)}
 
     def get(self, key: str) -> str | None:
         return lookups.get_variable(key)

@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from airflow_ipu.admin.sweeper import Sweeper, database_record
-from airflow_ipu.integration import database, settings, telemetry
+from airflow_ipu.integration import database, settings, telemetry, usage
 from airflow_ipu.integration.connections import api_servers_config
 from airflow_ipu.runtime.cluster import ClusterConfig
 
 log = logging.getLogger(__name__)
 
 # The next sweep soon follows, so a request is hardly retried.
-PATIENCE = 3
+RETRY_SECONDS = 3
 START_SECONDS = 30
 
 
@@ -54,6 +54,11 @@ async def _sweep(has_ids: threading.Event) -> None:
         await asyncio.sleep(START_SECONDS)
     if sweeper.every:
         await sweeper.run()
+    # With sweeps off, the usage records still must not pile up.
+    while True:
+        await asyncio.sleep(START_SECONDS)
+        with contextlib.suppress(Exception):
+            usage.fold()
 
 
 def new_sweeper() -> Sweeper:
@@ -66,6 +71,7 @@ def new_sweeper() -> Sweeper:
         cluster_config=_cluster_config,
         listed=settings.ui_places(),
         on_reaped=telemetry.record_reaped,
+        fold_usage=usage.fold,
         on_tidy=database.let_states_expire,
     )
 
@@ -76,4 +82,4 @@ def _installation() -> str | None:
 
 
 async def _cluster_config(conn_id: str) -> ClusterConfig:
-    return replace(await api_servers_config(conn_id), patience=PATIENCE)
+    return replace(await api_servers_config(conn_id), retry_for=RETRY_SECONDS)

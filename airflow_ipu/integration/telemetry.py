@@ -7,14 +7,19 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_ipu.integration import compat
-from airflow_ipu.lifecycle.records import Outcome
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.task.restarts import Recovery
 from airflow_ipu.spec.naming import Owner
 
-# Nothing has run before these, so they are no restarts.
-SEQUEL_COUNTERS = {"queue": "ipu.requeues", "fallback": "ipu.fallbacks"}
+COUNTERS = {
+    Recovery.POLICY_RESTART: "ipu.restarts.policy",
+    Recovery.INFRA_RESTART: "ipu.restarts.infrastructure",
+    Recovery.REQUEUE: "ipu.requeues",
+    Recovery.FALLBACK: "ipu.fallbacks",
+}
 
 
-def record_job(owner: Owner, outcome: Outcome, sequel: str, labels: Mapping[str, str] | None = None) -> None:
+def record_job(owner: Owner, outcome: Outcome, recovery: Recovery, labels: Mapping[str, str] | None = None) -> None:
     """Once for each job that has ended."""
     stats, tags = compat.stats(), {**(labels or {}), "dag_id": owner.dag_id, "task_id": owner.task_id}
     if outcome.waited or outcome.ran:
@@ -32,8 +37,8 @@ def record_job(owner: Owner, outcome: Outcome, sequel: str, labels: Mapping[str,
     # The cause is part of the name, since plain StatsD has no tags.
     if outcome.restarts:
         stats.incr("ipu.restarts.operator", count=outcome.restarts, tags=tags)
-    if sequel != "conclude":
-        stats.incr(SEQUEL_COUNTERS.get(sequel, f"ipu.restarts.{sequel}"), tags=tags)
+    if recovery in COUNTERS:
+        stats.incr(COUNTERS[recovery], tags=tags)
 
 
 def record_reaped(count: int) -> None:

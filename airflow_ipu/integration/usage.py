@@ -1,60 +1,84 @@
-"""Gathers what Airflow's database knows of jobs' usage. Tasks and triggers never import this."""
+"""Reads and folds the usage records in Airflow's database. Tasks and triggers never import this."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterable, Iterator
+import itertools
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
 
-from pydantic import ValidationError
-
+from airflow_ipu.admin import usage_records
 from airflow_ipu.integration import database
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.usage import JobUsage, merged
-from airflow_ipu.runtime.accounting import USAGE_PREFIX, first_key_at
-from airflow_ipu.runtime.store import HISTORY_XCOM, USAGE_XCOM, Usages
-from airflow_ipu.spec.naming import TaskKey
+from airflow_ipu.lifecycle.records import older_formats
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX, Counted, Day, counted, day_key, each_once
+from airflow_ipu.runtime.records.histories import HISTORY_XCOM
+
+VARIABLES = database.StoredVariables()
 
 
-def jobs_since(since: float, in_cluster: Collection[JobUsage]) -> dict[str, JobUsage]:
-    """By UID. `in_cluster` are the jobs that are still there."""
-    recent = database.own_xcoms(USAGE_XCOM, since=since)
-    looks = [*in_cluster, *_in_variables(database.variables(USAGE_PREFIX, from_key=first_key_at(since)))]
-    # The task of a service may have ended long before.
-    older = database.own_xcoms(USAGE_XCOM, places=_places_of(looks) - recent.keys())
-    looks += _in_ledgers([*recent.values(), *older.values()])
-    cut_off = [job for job in merged(looks).values() if job.times is None or job.times.going_on]
-    return merged([*looks, *_in_histories(_places_of(cut_off))])
+def jobs_since(since: float, in_cluster: Collection[JobUsage]) -> dict[str, Counted]:
+    """By UID. `in_cluster` are samples of the jobs that are still there."""
+    # In the order in which they are folded, so that a job that is being folded is not missed.
+    unfolded = [*_of_version_1_1(datetime.now(UTC)), *counted([*usage_records.job_records(VARIABLES), *in_cluster])]
+    return each_once(itertools.chain(_in_days(since), unfolded))
 
 
-def jobs_of(place: TaskKey, history: History) -> dict[str, JobUsage]:
-    """Those that the task instance has made or followed, over all its tries."""
-    looks = [*_in_ledgers(database.own_xcoms(USAGE_XCOM, places={place}).values()), *filter(None, [history.usage])]
-    uids = {look.uid for look in looks}
-    for job in merged(looks).values():
-        if not job.is_released:
-            # Another task, or the reaper, may have ended it.
-            looks += _in_ledgers(database.own_xcoms(USAGE_XCOM, since=job.seen_at, mentioning=job.uid).values())
-            looks += _in_variables(database.variables(USAGE_PREFIX, suffix=job.uid))
-    return merged(look for look in looks if look.uid in uids)
+def jobs_named(uids: Collection[str], since: float, in_cluster: Collection[JobUsage]) -> dict[str, Counted]:
+    """Of jobs that were submitted after `since`."""
+    records = [job_record(uid) for uid in uids]
+    found = list(counted([*filter(None, records), *(job for job in in_cluster if job.uid in uids)]))
+    missing = set(uids) - {job.row.uid for job in found}
+    for job in _in_days(since) if missing else ():
+        if job.row.uid in uids:
+            found.append(job)
+            missing -= {job.row.uid} if job.row.is_released else set()
+        if not missing:
+            break
+    return each_once(found)
 
 
-def _places_of(jobs: Iterable[JobUsage]) -> set[TaskKey]:
-    return {job.owner.key for job in jobs if job.owner}
+def job_record(uid: str) -> JobUsage | None:
+    """None once it has been folded."""
+    return read(JobUsage, VARIABLES.get(JOB_PREFIX + uid))
 
 
-def _in_ledgers(texts: Iterable[str]) -> Iterator[JobUsage]:
-    for text in texts:
-        yield from Usages.model_validate_json(text).jobs
+def namespaces_with_jobs(conn_id: str) -> set[str]:
+    return {
+        job.namespace for job in usage_records.job_records(VARIABLES) if job.conn_id == conn_id and not job.is_released
+    }
 
 
-def _in_variables(texts: Iterable[str]) -> Iterator[JobUsage]:
-    for text in texts:
-        # Anyone who may edit Variables may have changed one.
-        with contextlib.suppress(ValidationError):
-            yield JobUsage.model_validate_json(text or "")
+def _in_days(since: float) -> Iterator[Counted]:
+    for key in sorted(VARIABLES.keys(DAY_PREFIX)):
+        if key >= day_key(since):
+            yield from (read(Day, VARIABLES.get(key)) or Day()).jobs()
 
 
-def _in_histories(places: set[TaskKey]) -> Iterator[JobUsage]:
-    for text in database.own_xcoms(HISTORY_XCOM, places=places).values():
-        if usage := History.model_validate_json(text).usage:
-            yield usage
+def fold() -> None:
+    now = datetime.now(UTC)
+    older_keys = VARIABLES.keys(older_formats.USAGE_PREFIX)
+    if older_keys or database.has_xcoms(older_formats.USAGE_XCOM):
+        usage_records.add_to_days(VARIABLES, _of_version_1_1(now))
+        database.delete_xcoms(older_formats.USAGE_XCOM, until=now)
+        database.delete_variables(older_keys)
+    usage_records.fold(VARIABLES)
+
+
+def _of_version_1_1(until: datetime) -> Iterator[Counted]:
+    for text in VARIABLES.values(older_formats.USAGE_PREFIX).values():
+        yield from counted(older_formats.usage_in(text))
+    cut_off = {}
+    for task, text in database.each_xcom(older_formats.USAGE_XCOM, until):
+        samples = older_formats.usage_in(text)
+        if all(sample.times and sample.is_released for sample in samples):
+            yield from counted(samples)
+        else:
+            cut_off[task] = samples
+    # Only its history knew how far a job had got that its task did not see to its end.
+    in_order = list(cut_off)
+    for start in range(0, len(in_order), 500):
+        tasks = in_order[start : start + 500]
+        histories = database.own_xcoms(HISTORY_XCOM, tasks)
+        for task in tasks:
+            yield from counted([*cut_off[task], *older_formats.usage_in(histories.get(task, ""))])

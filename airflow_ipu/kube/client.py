@@ -31,10 +31,10 @@ class Strategic(Json):
 
 
 class Client:
-    def __init__(self, source: Source, patience: float = 600) -> None:
-        """A request is retried for up to `patience` seconds."""
+    def __init__(self, source: Source, retry_for: float = 600) -> None:
+        """A request is retried for up to `retry_for` seconds."""
         self.keyring = Keyring(source)
-        self.patience = patience
+        self.retry_for = retry_for
         # Streams last for hours, so they must never queue behind each other; short requests take a turn.
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
@@ -111,9 +111,9 @@ class Client:
         path: str,
         params: Mapping[str, Any] | None = None,
         body: Any = None,
-        patience: float | None = None,
+        retry_for: float | None = None,
     ) -> Json:
-        async for attempt in retrying(self.patience if patience is None else patience):
+        async for attempt in retrying(self.retry_for if retry_for is None else retry_for):
             with attempt:
                 async with self._turns, self.open(method, path, params, body) as content:
                     reply = await content.read()
@@ -122,10 +122,10 @@ class Client:
         except ValueError:
             raise KubeError(f"{method} {path} did not answer with JSON.") from None
 
-    async def find(self, method: str, path: str, body: Any = None, patience: float | None = None) -> Json | None:
+    async def find(self, method: str, path: str, body: Any = None, retry_for: float | None = None) -> Json | None:
         """As `request`, but None where the object does not exist."""
         try:
-            return await self.request(method, path, body=body, patience=patience)
+            return await self.request(method, path, body=body, retry_for=retry_for)
         except ApiError as error:
             if error.no_such_object:
                 return None
@@ -137,34 +137,34 @@ class Client:
             "POST", path, {"fieldValidation": "Strict", "dryRun": "All" if dry_run else None}, body
         )
 
-    async def delete(self, path: str, uid: str, patience: float | None = None, version: str | None = None) -> None:
+    async def delete(self, path: str, uid: str, retry_for: float | None = None, version: str | None = None) -> None:
         """Deletes that very object, and never a later one of the same name; with a `version`, only if unchanged."""
         preconditions = {"uid": uid, "resourceVersion": version}
         try:
             await self.find(
-                "DELETE", path, {"preconditions": preconditions, "propagationPolicy": "Background"}, patience
+                "DELETE", path, {"preconditions": preconditions, "propagationPolicy": "Background"}, retry_for
             )
         except ApiError as error:
             if error.status != 409:
                 raise
 
-    async def pages(self, path: str, patience: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
+    async def pages(self, path: str, retry_for: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
         more = None
         while True:
-            page = await self.request("GET", path, {"limit": PAGE, "continue": more, **selectors}, patience=patience)
+            page = await self.request("GET", path, {"limit": PAGE, "continue": more, **selectors}, retry_for=retry_for)
             more = page["metadata"].get("continue")
             yield page
             if not more:
                 return
 
-    async def items(self, path: str, patience: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
-        async for page in self.pages(path, patience, **selectors):
+    async def items(self, path: str, retry_for: float | None = None, **selectors: str | None) -> AsyncIterator[Json]:
+        async for page in self.pages(path, retry_for, **selectors):
             for item in page["items"]:
                 yield item
 
 
 def retrying(
-    patience: float, should_retry: Callable[[KubeError], bool] = lambda error: error.transient
+    retry_for: float, should_retry: Callable[[KubeError], bool] = lambda error: error.transient
 ) -> tenacity.AsyncRetrying:
     back_off = tenacity.wait_random_exponential(multiplier=0.5, min=0.2, max=10)
 
@@ -180,7 +180,7 @@ def retrying(
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, KubeError) and should_retry(error)),
         wait=lambda state: max(back_off(state), getattr(error_of(state), "retry_after", 0)),
-        stop=tenacity.stop_after_delay(patience),
+        stop=tenacity.stop_after_delay(retry_for),
         before_sleep=warn,
         reraise=True,
     )

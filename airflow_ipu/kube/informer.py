@@ -121,7 +121,7 @@ class Informer(Generic[T]):
                 await asyncio.sleep(max(pause, getattr(error, "retry_after", 0)))
 
     def _give_up_after(self, refused_since: float) -> None:
-        if time.monotonic() - refused_since >= (self._client.patience if self._has_watched else FIRST_REFUSAL_SECONDS):
+        if time.monotonic() - refused_since >= (self._client.retry_for if self._has_watched else FIRST_REFUSAL_SECONDS):
             self._broken = True
             self._announce_gap()
 
@@ -132,7 +132,7 @@ class Informer(Generic[T]):
 
     async def _list(self) -> str:
         missed = set(self._by_uid)
-        async for page in self._client.pages(self._path, patience=0, labelSelector=self._selector):
+        async for page in self._client.pages(self._path, retry_for=0, labelSelector=self._selector):
             for raw in page.pop("items"):
                 missed.discard(raw["metadata"]["uid"])
                 self._store(raw, "present")

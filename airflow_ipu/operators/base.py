@@ -16,18 +16,18 @@ from airflow.sdk import BaseOperator
 
 from airflow_ipu.exceptions import IPUClusterError, IPUInterruptedError, IPUSpecError, error_for
 from airflow_ipu.integration import compat, settings
-from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
 from airflow_ipu.operators import templating
 from airflow_ipu.spec.validation import InvalidSpec, M, validated
 
 if TYPE_CHECKING:
     from airflow_ipu.kinds.base import JobStatus
-    from airflow_ipu.lifecycle.ledger import Ledger
-    from airflow_ipu.lifecycle.waits import Wait
+    from airflow_ipu.lifecycle.records.ledger import Ledger
+    from airflow_ipu.lifecycle.records.waits import Wait
     from airflow_ipu.runtime.cluster import Clusters
-    from airflow_ipu.runtime.store import Store
-    from airflow_ipu.runtime.story import TaskLog
-    from airflow_ipu.runtime.worker import Deferring
+    from airflow_ipu.runtime.logs.task_log import TaskLog
+    from airflow_ipu.runtime.records.store import Store
+    from airflow_ipu.runtime.task.worker import Deferring
     from airflow_ipu.spec.naming import Owner
 
 T = TypeVar("T")
@@ -76,17 +76,18 @@ class IPUBaseOperator(BaseOperator):
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
         """The job is not at fault if its trigger crashed or could not reach it, so the task starts again from here."""
-        from airflow_ipu.runtime.worker import Deferring
+        from airflow_ipu.runtime.task.worker import Deferring
 
         given = next_kwargs or {}
+        why: str | None
         with self._collecting_from_triggers(context):
             if next_method != "execute_complete":
                 why = (
                     f"Its trigger failed: {''.join(given.get('traceback') or ()).strip()[-500:] or given.get('error')}"
                 )
-            elif (outcome := outcome_in(given["event"])).is_unreached and outcome.failure:
-                why = outcome.failure.message
             else:
+                why = _why_unreached(given["event"])
+            if why is None:
                 # Not a sensor's, which under soft_fail would make a skip of any error.
                 return BaseOperator.resume_execution(self, next_method, next_kwargs, context)
             self.log.warning("Warning: %s This task waits on its worker instead", why)
@@ -114,7 +115,7 @@ class IPUBaseOperator(BaseOperator):
     @functools.cached_property
     def _deferring(self) -> Deferring:
         from airflow_ipu.operators.deferring import why_not_deferred
-        from airflow_ipu.runtime.worker import Deferring
+        from airflow_ipu.runtime.task.worker import Deferring
 
         if self.deferrable is not None:
             return Deferring.ALWAYS if self.deferrable else Deferring.NEVER
@@ -131,7 +132,7 @@ class IPUBaseOperator(BaseOperator):
 
     @property
     def _task_log(self) -> TaskLog:
-        from airflow_ipu.runtime.story import TaskLog
+        from airflow_ipu.runtime.logs.task_log import TaskLog
 
         return TaskLog(lambda line: self.log.info("%s", line))
 
@@ -175,7 +176,7 @@ class IPUBaseOperator(BaseOperator):
         return JobRef(conn_id=conn_id, namespace=namespace, **place)
 
     async def _locate(self, job: Any) -> tuple[JobRef, JobStatus | None]:
-        from airflow_ipu.runtime.existing import locate
+        from airflow_ipu.runtime.task.existing import locate
 
         given = await self._job_ref(job)
         return await locate(await self._clusters.get(given.conn_id), given)
@@ -189,7 +190,7 @@ class IPUBaseOperator(BaseOperator):
         """
         from airflow_ipu.kube.errors import KubeError
         from airflow_ipu.runtime.cluster import explain
-        from airflow_ipu.runtime.worker import Stopped, Superseded
+        from airflow_ipu.runtime.task.worker import Stopped
 
         async def with_clusters() -> T:
             async with self._clusters:
@@ -200,7 +201,7 @@ class IPUBaseOperator(BaseOperator):
                 return self._in_thread(with_clusters(), on_sigterm)
         except KubeError as error:
             raise IPUClusterError(explain(error)) from None
-        except (Stopped, Superseded) as error:
+        except Stopped as error:
             raise IPUInterruptedError(str(error)) from None
 
     def _in_thread(self, work: Coroutine[Any, Any, T], on_sigterm: Callable[[], None] | None) -> T:
@@ -230,7 +231,7 @@ class IPUBaseOperator(BaseOperator):
 
     def _wait_for(self, context: Any, wait: Wait, **carried: Any) -> Outcome:
         """Waits here, or defers. `execute_complete` then gets the outcome, and what is `carried`."""
-        from airflow_ipu.runtime.follow import follow_unless_deferred
+        from airflow_ipu.runtime.job.follow import follow_unless_deferred
 
         outcome = self._run(follow_unless_deferred, self._clusters, wait, self._task_log, None, self._defers)
         return self._defer_if_waiting(context, outcome or wait, **carried)
@@ -267,8 +268,8 @@ class IPUBaseOperator(BaseOperator):
 
         store = trigger_store(context["ti"])
         if not is_deferred_again:
-            logs.write(self.log, logs.missing_lines(*asyncio.run(store.transcript()), context))
-        asyncio.run(store.remove_parts(with_transcript=not is_deferred_again))
+            logs.write(self.log, logs.missing_lines(*asyncio.run(store.histories.transcript()), context))
+        asyncio.run(store.histories.remove_parts(with_transcript=not is_deferred_again))
 
     def _checked(self, outcome: Outcome) -> Outcome:
         if outcome.failure:
@@ -290,6 +291,11 @@ class IPUBaseOperator(BaseOperator):
             for key, value in facts.items():
                 context["ti"].xcom_push(key, value)
         return facts
+
+
+def _why_unreached(event: Mapping[str, str]) -> str | None:
+    outcome = outcome_in(event) if "outcome" in event else None
+    return outcome.failure.message if outcome and outcome.failure and outcome.is_unreached else None
 
 
 def outcome_in(event: Mapping[str, str]) -> Outcome:

@@ -15,15 +15,15 @@ from airflow_ipu.spec.options import Timeouts
 from airflow_ipu.spec.validation import Budget, InvalidSpec, Options, plain_data
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.records import JobRef, Outcome
-    from airflow_ipu.lifecycle.waits import Wait
-    from airflow_ipu.runtime.accounting import Account
+    from airflow_ipu.lifecycle.records.outcome import JobRef, Outcome
+    from airflow_ipu.lifecycle.records.waits import Wait
+    from airflow_ipu.runtime.records.usage import UsageRecorder
 
 
-def _account_in(context: Any) -> Account:
+def _usage_in(context: Any) -> UsageRecorder:
     from airflow_ipu.integration.store import trigger_store
 
-    return trigger_store(context["ti"]).account
+    return trigger_store(context["ti"]).usage
 
 
 class _Arguments(Options):
@@ -58,16 +58,16 @@ class IPUScaleOperator(_ExistingJobOperator):
     def execute(self, context: Any) -> dict[str, Any]:
         if self.instances is None:
             raise IPUSpecError(f"Task {self.task_id}: instances: is None; give a number")
-        wait, found = self._run(self._scale, self._validated(_Arguments), _account_in(context))
+        wait, found = self._run(self._scale, self._validated(_Arguments), _usage_in(context))
         return self._conclude(context, self._wait_for(context, wait, found=found), found)
 
     def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> dict[str, Any]:
         return self._conclude(context, outcome_in(event), found)
 
-    async def _scale(self, arguments: _Arguments, account: Account) -> tuple[Wait, dict[str, Any]]:
+    async def _scale(self, arguments: _Arguments, usage: UsageRecorder) -> tuple[Wait, dict[str, Any]]:
         """What to wait for, and the job as it was found."""
-        from airflow_ipu.lifecycle.waits import JobScaled
-        from airflow_ipu.runtime import existing
+        from airflow_ipu.lifecycle.records.waits import JobScaled
+        from airflow_ipu.runtime.task import existing
 
         job, status = await self._locate(self.job)
         cluster, wanted = await self._clusters.get(job.conn_id), arguments.instances
@@ -81,22 +81,22 @@ class IPUScaleOperator(_ExistingJobOperator):
             raise error_for(failure)
         found = job.whereabouts() | {"instances": status.instances, "url": await existing.url_of(cluster, job, status)}
         self.log.info("Scaling %s from %s to %s instances", job, status.instances, wanted)
-        await existing.set_instances(cluster, job, wanted, account)
+        await existing.set_instances(cluster, job, wanted, usage)
         limits = {"timeouts": arguments.timeouts, "deadline": self._deadline()}
         return JobScaled.model_validate(limits | {"job": job, "since": time.time(), "instances": wanted}), found
 
-    async def _scale_back(self, found: dict[str, Any]) -> None:
-        from airflow_ipu.runtime import existing
+    async def _scale_back(self, found: dict[str, Any], usage: UsageRecorder) -> None:
+        from airflow_ipu.runtime.task import existing
 
         job = await self._job_ref(found)
         self.log.info("Going back to %s instances", found["instances"])
-        await existing.set_instances(await self._clusters.get(job.conn_id), job, found["instances"])
+        await existing.set_instances(await self._clusters.get(job.conn_id), job, found["instances"], usage)
 
     def _conclude(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> dict[str, Any]:
         wanted = self._validated(_Arguments).instances
         # Or the instances still waiting would take IPUs after the task has failed.
         if outcome.failure and outcome.failure.code != "deleted" and found["instances"] < wanted:
-            self._run(self._scale_back, found)
+            self._run(self._scale_back, found, _usage_in(context))
         self._checked(outcome)
         self.log.info("%s instances are ready", wanted)
         return self._publish(context, found | {"instances": wanted})
@@ -114,11 +114,11 @@ class IPUDeleteOperator(_ExistingJobOperator):
         self._validated(_Arguments, parsing=True)
 
     def execute(self, context: Any) -> None:
-        from airflow_ipu.lifecycle.waits import JobGone
+        from airflow_ipu.lifecycle.records.waits import JobGone
 
         if self.job is None:
             self.log.info("No job was given, so there is nothing to delete")
-        elif going := self._run(self._delete, _account_in(context)):
+        elif going := self._run(self._delete, _usage_in(context)):
             timeouts = self._validated(_Arguments).timeouts
             wait = JobGone(job=going, since=time.time(), timeouts=timeouts, deadline=self._deadline())
             self._checked(self._wait_for(context, wait))
@@ -126,8 +126,8 @@ class IPUDeleteOperator(_ExistingJobOperator):
     def execute_complete(self, context: Any, event: dict[str, str]) -> None:
         self._checked(outcome_in(event))
 
-    async def _delete(self, account: Account) -> JobRef | None:
-        from airflow_ipu.runtime import removal, services
+    async def _delete(self, usage: UsageRecorder) -> JobRef | None:
+        from airflow_ipu.runtime.task import removal, services
 
         job, status = await self._locate(self.job)
         self.log.info("Deleting %s" if status else "%s has already gone", job)
@@ -136,5 +136,5 @@ class IPUDeleteOperator(_ExistingJobOperator):
         if status and owner and SERVICE_LABEL in status.metadata:
             # Once the Service has gone, nothing would show that a replacement which was cut short has left these.
             for version in await services.displaced(cluster, job, status.metadata[SERVICE_LABEL], owner.installation):
-                await removal.delete(cluster, version, account=account)
-        return await removal.remove(cluster, job, account)
+                await removal.remove(cluster, version, usage)
+        return await removal.remove(cluster, job, usage)

@@ -22,7 +22,7 @@ from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.spec.workload import Workload
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.records import Outcome
+    from airflow_ipu.lifecycle.records.outcome import Outcome
 
 
 class _FunctionOperator(DecoratedOperator, IPUWorkloadOperator):

@@ -18,7 +18,7 @@ from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.validation import InvalidSpec, plain_data
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.plan import Plan
+    from airflow_ipu.lifecycle.task.plan import Plan
 
 
 def _size(source: Any) -> dict[str, Any]:
@@ -98,6 +98,6 @@ class IPUJobOperator(IPURunOperator):
         return self._plan_job(self._job(source), options, owner)
 
     def _plan_job(self, job: dict[str, Any], options: RunOptions, owner: Owner) -> Plan:
-        from airflow_ipu.lifecycle.plan import plan_manifest
+        from airflow_ipu.lifecycle.task.plan import plan_manifest
 
         return plan_manifest(job, options, owner, self._conn_id, self.namespace)

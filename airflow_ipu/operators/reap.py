@@ -9,12 +9,12 @@ from airflow_ipu.operators.base import IPUBaseOperator
 
 if TYPE_CHECKING:
     from airflow_ipu.admin.reaper import Finding
-    from airflow_ipu.lifecycle.ownership import TaskFacts
+    from airflow_ipu.lifecycle.task.ownership import TaskFacts
     from airflow_ipu.spec.naming import TaskKey, TaskRef
 
 
 def _look_up(tasks: Collection[TaskRef]) -> dict[TaskKey, TaskFacts]:
-    from airflow_ipu.lifecycle.ownership import TaskFacts
+    from airflow_ipu.lifecycle.task.ownership import TaskFacts
 
     found = {}
     for task in tasks:
@@ -39,11 +39,11 @@ class IPUReapOperator(IPUBaseOperator):
 
     def execute(self, context: Any) -> list[str]:
         from airflow_ipu.admin.reaper import Reaper
-        from airflow_ipu.admin.records import reap_records
         from airflow_ipu.admin.sweeper import reap_on_request
+        from airflow_ipu.admin.variables import reap_records
         from airflow_ipu.integration import telemetry
         from airflow_ipu.integration.store import TaskVariables
-        from airflow_ipu.lifecycle.records import JobRef
+        from airflow_ipu.lifecycle.records.outcome import JobRef
 
         installation, variables = settings.installation(), TaskVariables()
 

@@ -15,17 +15,17 @@ import jinja2
 from airflow_ipu import links
 from airflow_ipu.exceptions import IPUSpecError
 from airflow_ipu.integration import compat
-from airflow_ipu.lifecycle.records import LARGE_RESULT, Outcome
-from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
+from airflow_ipu.lifecycle.records.outcome import LARGE_RESULT, Outcome
+from airflow_ipu.operators.base import IPUBaseOperator, spec_errors
 from airflow_ipu.operators.screening import mask_named_secrets, screened
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import FailureRule, Keep, Progress, RestartPolicy, RunOptions, Timeouts
 from airflow_ipu.spec.validation import InvalidSpec, plain_data
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.ledger import Ledger
-    from airflow_ipu.lifecycle.plan import Plan
-    from airflow_ipu.runtime.worker import Worker
+    from airflow_ipu.lifecycle.records.ledger import Ledger
+    from airflow_ipu.lifecycle.task.plan import Plan
+    from airflow_ipu.runtime.task.worker import Worker
 
 # Smaller ones stay after the task has succeeded, for `airflow-ipu debug`.
 LARGE_ARCHIVE = 256 * 1024
@@ -122,19 +122,19 @@ class IPURunOperator(IPUBaseOperator):
         return self._advance(context, None)
 
     def execute_complete(self, context: Any, event: dict[str, str]) -> Any:
-        return self._advance(context, outcome_in(event))
+        return self._advance(context, event)
 
-    def _advance(self, context: Any, resumed: Outcome | None) -> Any:
+    def _advance(self, context: Any, trigger_event: Mapping[str, str] | None) -> Any:
         worker = self._worker(context)
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
-            for warning in () if resumed else worker.plan.warnings:
+            for warning in () if trigger_event else worker.plan.warnings:
                 self.log.warning("%s", warning)
             if worker.plan.choices[0].folders:
                 self._link(context, links.TensorBoardLink.xcom_key, links.tensorboard_url(worker.ledger.owner.folder))
-            next_step = self._run(worker.run, resumed, on_sigterm=worker.on_sigterm)
+            next_step = self._run(worker.run, trigger_event, on_sigterm=worker.on_sigterm)
             if self._killed and not isinstance(next_step, Outcome):
-                self._run(worker.hand_over_or_stop, on_sigterm=worker.on_sigterm)
+                self._run(worker.defer_or_stop, on_sigterm=worker.on_sigterm)
         ledger = worker.ledger
         if ledger.job and (submitted := ledger.submitted):
             self._facts = ledger.job.whereabouts() | submitted.folders | ({"url": ledger.url} if ledger.url else {})
@@ -168,9 +168,9 @@ class IPURunOperator(IPUBaseOperator):
 
     def _worker(self, context: Any) -> Worker:
         from airflow_ipu.integration import health, telemetry
-        from airflow_ipu.lifecycle.ledger import begin_try
+        from airflow_ipu.lifecycle.records.ledger import begin_try
         from airflow_ipu.operators.teardown import teardown_of
-        from airflow_ipu.runtime.worker import Worker
+        from airflow_ipu.runtime.task.worker import Worker
 
         owner, store, saved = self._open_store(context)
         ledger = begin_try(saved, owner, self._deadline(), time.time())
@@ -191,13 +191,13 @@ class IPURunOperator(IPUBaseOperator):
         )
 
     def _plan_for(self, ledger: Ledger, context: Any) -> Plan:
-        from airflow_ipu.lifecycle.plan import plan_to_conclude
+        from airflow_ipu.lifecycle.task.plan import plan_to_conclude
 
         try:
             with spec_errors(self.task_id):
                 return self._plan(self._options(), ledger.owner, context)
         except IPUSpecError as error:
-            job = ledger.job or next(iter(ledger.retiring), None)
+            job = ledger.job or next(iter(ledger.to_delete), None)
             if not (job and ledger.submitted):
                 raise
             self.log.warning("Seeing %s through, though it could not be submitted again. %s", job, error)
@@ -215,7 +215,7 @@ class IPURunOperator(IPUBaseOperator):
         except BaseException as error:
             self._killed = False  # Or the signal that ended the try would cancel its clean-up too.
             try:
-                self._run(worker.stop, isinstance(error, compat.AirflowTaskTimeout))
+                self._run(worker.interrupt, isinstance(error, compat.AirflowTaskTimeout))
             except Exception as problem:
                 self.log.warning("Could not clean up, so that is left to the reaper: %s", problem)
             raise

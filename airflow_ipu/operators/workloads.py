@@ -24,7 +24,7 @@ from airflow_ipu.spec.validation import InvalidSpec, plain_data, validated
 from airflow_ipu.spec.workload import Workload, check_not_given
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.plan import Plan
+    from airflow_ipu.lifecycle.task.plan import Plan
 
 # While a DAG is parsed, these stand in for arguments that are not known yet, so that the rest can be checked.
 STAND_INS = {"image": "image", "command": ["command"], "storage": {"claim": "claim"}, "port": 1}
@@ -35,7 +35,7 @@ DEVICES = {"accelerator", "devices", "workers", "placement", "fallback"}
 
 
 def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
-    from airflow_ipu.lifecycle.plan import plan_workload
+    from airflow_ipu.lifecycle.task.plan import plan_workload
     from airflow_ipu.operators.files import names_a_file
 
     unknown = {name for name, value in arguments.items() if not is_known(value)}
@@ -171,7 +171,7 @@ class IPUWorkloadOperator(IPURunOperator):
         return workload_with_files(arguments, self._search_path, render)
 
     def _plan(self, options: RunOptions, owner: Owner, context: Any) -> Plan:
-        from airflow_ipu.lifecycle.plan import plan_workload
+        from airflow_ipu.lifecycle.task.plan import plan_workload
 
         return plan_workload(
             self._workload(context), options, owner, self._conn_id, self.namespace, settings.max_ipus()

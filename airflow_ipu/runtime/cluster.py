@@ -19,8 +19,8 @@ from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import ApiError, CredentialsError, KubeError
 from airflow_ipu.kube.informer import Informer
-from airflow_ipu.lifecycle.history import History, history_from
-from airflow_ipu.lifecycle.records import Failure, JobRef
+from airflow_ipu.lifecycle.job.history import History, history_from
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE, Capacity, VipuProxy
 from airflow_ipu.spec.naming import JOB_LABEL
 
@@ -80,8 +80,10 @@ class ClusterConfig:
     namespace: str | None = None
     vipu_url: str | None = None
     vipu_service: str = DEFAULT_SERVICE
-    patience: float = 600
+    retry_for: float = 600
     largest_partition: int | None = None
+    # "dns", or "ip" for workers that cannot resolve the cluster's own names.
+    service_host: str = "dns"
     # False where there is no default connection, and the pod's own cluster or KUBECONFIG stands in.
     is_defined: bool = True
 
@@ -89,7 +91,7 @@ class ClusterConfig:
 class Cluster:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
-        self.client = Client(config.source, config.patience)
+        self.client = Client(config.source, config.retry_for)
         self.vipu = VipuProxy(self.client, config.vipu_url, config.vipu_service)
         self._turn = asyncio.Lock()
         self._first_contact: asyncio.Task[Any] | None = None
@@ -99,11 +101,11 @@ class Cluster:
             self._first_contact.cancel()
         await self.client.close()
 
-    async def check_reachable(self, patience: float) -> None:
+    async def check_reachable(self, retry_for: float) -> None:
         """Raises if the cluster has never answered, and does not now. All callers share one request."""
         task = self._first_contact
         if task is None or (task.done() and task.exception()):
-            asking = self.client.request("GET", "/version", patience=patience)
+            asking = self.client.request("GET", "/version", retry_for=retry_for)
             task = self._first_contact = asyncio.create_task(asking, context=contextvars.Context())
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.shield(task)
@@ -120,9 +122,9 @@ class Cluster:
         path, read = collection(namespace, kind.name), partial(observe, kind)
         return shared((self, path), lambda: Informer(self.client, path, read, attrgetter("key"), needles(kind)))
 
-    async def find(self, job: JobRef, patience: float | None = None) -> JobStatus | None:
+    async def find(self, job: JobRef, retry_for: float | None = None) -> JobStatus | None:
         """The job, read afresh. With a UID, only that very one."""
-        raw = await self.client.find("GET", path_of(job), patience=patience)
+        raw = await self.client.find("GET", path_of(job), retry_for=retry_for)
         status = KINDS[job.kind].status(raw) if raw else None
         return status if status and job.uid in (None, status.uid) else None
 
@@ -139,7 +141,7 @@ class Cluster:
     async def can_list(self, namespace: str, kind: str) -> bool:
         """False if the cluster lacks this kind, or if the Role need not cover it and does not."""
         try:
-            await self.client.request("GET", collection(namespace, kind), {"limit": 1}, patience=0)
+            await self.client.request("GET", collection(namespace, kind), {"limit": 1}, retry_for=0)
         except ApiError as error:
             if not await self._is_out_of_use(error, kind):
                 raise
@@ -159,10 +161,10 @@ class Cluster:
             return error.status != 404
         return True
 
-    async def history_of(self, job: JobRef, status: JobStatus, patience: float | None = None) -> History:
+    async def history_of(self, job: JobRef, status: JobStatus, retry_for: float | None = None) -> History:
         """What one look at the job's labelled pods shows."""
         path, selector = collection(job.namespace, "Pod"), f"{JOB_LABEL}={job.name}"
-        found = [observe(POD, raw) async for raw in self.client.items(path, patience, labelSelector=selector)]
+        found = [observe(POD, raw) async for raw in self.client.items(path, retry_for, labelSelector=selector)]
         return history_from(status, [each.pod for each in found if each and each.pod], time.time())
 
     async def capacity_for(self, kind: JobKind) -> Capacity | None:

@@ -89,7 +89,7 @@ class VipuProxy:
             await self._client.keyring.get()
             async with asyncio.timeout(TIME_LIMIT):
                 if not self._url:
-                    return await self._client.request(method, self._path + route, body=body, patience=0)
+                    return await self._client.request(method, self._path + route, body=body, retry_for=0)
                 async with self._client.session.request(method, self._url + route, json=body) as response:
                     if response.status != 200:
                         return ApiError(f"{method} {route}", response.status, await response.read())

@@ -73,7 +73,7 @@ class ControlPlane:
         # A socket's path must be short, which the home's may not be.
         self.sockets = Path(tempfile.mkdtemp(prefix="ipu-"))
         self._write_files()
-        self.client = Client(Source(path=str(self.kubeconfig("sandbox", self.port))), patience=START_SECONDS)
+        self.client = Client(Source(path=str(self.kubeconfig("sandbox", self.port))), retry_for=START_SECONDS)
         try:
             # etcd wants a socket's name to look like host:port, and makes it in its working folder.
             peer, clients = "unix://peer:0", "unix://etcd:0"

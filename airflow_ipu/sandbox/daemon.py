@@ -131,7 +131,7 @@ async def control_alone(
     """The stand-in controller, for a cluster that has real nodes."""
     stop = _stop_signal()
     async with contextlib.AsyncExitStack() as stack:
-        client = Client(source, patience=30)
+        client = Client(source, retry_for=30)
         stack.push_async_callback(client.close)
         if (
             await client.find("GET", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/ipujobs.graphcore.ai")

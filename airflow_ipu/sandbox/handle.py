@@ -130,7 +130,12 @@ class Sandbox:
         return json.dumps(
             {
                 "conn_type": "kubernetes",
-                "extra": {"kube_config_path": str(self.kubeconfig), "namespace": namespace, **extras},
+                "extra": {
+                    "kube_config_path": str(self.kubeconfig),
+                    "namespace": namespace,
+                    "service_host": "ip",
+                    **extras,
+                },
             }
         )
 

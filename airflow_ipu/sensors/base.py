@@ -10,8 +10,8 @@ from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_ipu.exceptions import IPUClusterError, IPUError, IPUInterruptedError, error_for
 from airflow_ipu.integration import compat
-from airflow_ipu.lifecycle.records import Failure, Outcome
-from airflow_ipu.operators.base import IPUBaseOperator, outcome_in
+from airflow_ipu.lifecycle.records.outcome import Failure
+from airflow_ipu.operators.base import IPUBaseOperator
 
 
 class IPUBaseSensor(IPUBaseOperator, BaseSensorOperator):
@@ -24,7 +24,7 @@ class IPUBaseSensor(IPUBaseOperator, BaseSensorOperator):
         return self._softly(self._sense, context, deadline)
 
     def execute_complete(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
-        return self._softly(self._resume, context, outcome_in(event), found)
+        return self._softly(self._resume, context, event, found)
 
     def poke(self, context: Any) -> PokeReturnValue:
         def look() -> PokeReturnValue:
@@ -38,7 +38,7 @@ class IPUBaseSensor(IPUBaseOperator, BaseSensorOperator):
     def _sense(self, context: Any, deadline: float) -> Any:
         raise NotImplementedError
 
-    def _resume(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
+    def _resume(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
         """`found` is what the sensor had learnt before it deferred."""
         raise NotImplementedError
 

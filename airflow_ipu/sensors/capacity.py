@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_ipu.integration import settings
-from airflow_ipu.lifecycle.records import Outcome
-from airflow_ipu.operators.base import IPUBaseOperator, spec_errors
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in, spec_errors
 from airflow_ipu.sensors.base import IPUBaseSensor
 from airflow_ipu.spec.validation import Count, Options
 from airflow_ipu.spec.workload import check_ipus
@@ -39,11 +38,11 @@ class IPUCapacitySensor(IPUBaseSensor):
         return wanted
 
     def _sense(self, context: Any, deadline: float) -> None:
-        from airflow_ipu.lifecycle.waits import Capacity
+        from airflow_ipu.lifecycle.records.waits import Capacity
 
         interval = max(self.poke_interval, 0.5)
         wait = Capacity(conn_id=self._conn_id, deadline=deadline, interval=interval, **dict(self._wanted()))
         self._checked(self._wait_for(context, wait, found={}))
 
-    def _resume(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> None:
-        self._checked(outcome)
+    def _resume(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> None:
+        self._checked(outcome_in(event))

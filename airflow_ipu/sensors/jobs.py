@@ -6,15 +6,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_ipu.lifecycle.records import Outcome
-from airflow_ipu.operators.base import IPUBaseOperator
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.operators.base import IPUBaseOperator, outcome_in
 from airflow_ipu.sensors.base import IPUBaseSensor
 from airflow_ipu.spec.options import FailureRule, Progress, RunOptions, Timeouts
 from airflow_ipu.spec.validation import plain_data
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.ledger import Ledger
-    from airflow_ipu.runtime.store import Store
+    from airflow_ipu.lifecycle.records.ledger import Ledger
+    from airflow_ipu.runtime.records.store import Store
 
 
 class _JobSensor(IPUBaseSensor):
@@ -37,15 +37,18 @@ class IPUPartitionSensor(_JobSensor):
     """
 
     def _sense(self, context: Any, deadline: float) -> Any:
-        from airflow_ipu.lifecycle.waits import PartitionReady
+        from airflow_ipu.lifecycle.records.waits import PartitionReady
 
         if self._given.get("ipu_seconds"):
             return self._publish(context, self._run(self._job_ref, self.job).whereabouts())
         job, _ = self._run(self._locate, self.job)
         wait = PartitionReady(job=job, since=time.time(), deadline=deadline, timeouts=Timeouts.none())
-        return self._resume(context, self._wait_for(context, wait, found=job.whereabouts()), job.whereabouts())
+        return self._conclude(context, self._wait_for(context, wait, found=job.whereabouts()), job.whereabouts())
 
-    def _resume(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
+    def _resume(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
+        return self._conclude(context, outcome_in(event), found)
+
+    def _conclude(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
         return self._publish(context, found | {"uid": self._checked(outcome).uid})
 
 
@@ -78,7 +81,7 @@ class IPUJobSensor(_JobSensor):
         self._validated(RunOptions, parsing=True)
 
     def _sense(self, context: Any, deadline: float) -> Any:
-        from airflow_ipu.lifecycle.ledger import begin_poke
+        from airflow_ipu.lifecycle.records.ledger import begin_poke
 
         owner, store, saved = self._open_store(context)
         job = self._run(self._job_ref, self.job)
@@ -88,22 +91,22 @@ class IPUJobSensor(_JobSensor):
             ledger.outcome = ledger.outcome or Outcome(goal="finished", uid=job.uid)
         return self._advance(context, ledger, store, None)
 
-    def _resume(self, context: Any, outcome: Outcome, found: dict[str, Any]) -> Any:
-        from airflow_ipu.lifecycle.ledger import resume_sensing
+    def _resume(self, context: Any, event: dict[str, str], found: dict[str, Any]) -> Any:
+        from airflow_ipu.lifecycle.records.ledger import resume_sensing
 
         owner, store, saved = self._open_store(context)
         job = self._run(self._job_ref, found)
-        return self._advance(context, resume_sensing(saved, owner, job, time.time()), store, outcome)
+        return self._advance(context, resume_sensing(saved, owner, job, time.time()), store, event)
 
-    def _advance(self, context: Any, ledger: Ledger, store: Store, resumed: Outcome | None) -> Any:
+    def _advance(self, context: Any, ledger: Ledger, store: Store, event: dict[str, str] | None) -> Any:
         from airflow_ipu.integration import health
-        from airflow_ipu.lifecycle.plan import plan_to_sense
-        from airflow_ipu.runtime.worker import Worker
+        from airflow_ipu.lifecycle.task.plan import plan_to_sense
+        from airflow_ipu.runtime.task.worker import Worker
 
         plan = plan_to_sense(self._validated(RunOptions))
         worker = Worker(ledger, plan, store, self._clusters, self._task_log, self._deferring)
         worker.has_triggerer = health.has_triggerer
-        next_step = self._run(worker.run, resumed, on_sigterm=worker.on_sigterm)
+        next_step = self._run(worker.run, event, on_sigterm=worker.on_sigterm)
         assert worker.ledger.job
         found = worker.ledger.job.whereabouts()
         if worker.ledger.outcome:

@@ -82,7 +82,7 @@ def _parts(items: list[Any]) -> list[str]:
     return [f"[{','.join(part)}]" for part in parts]
 
 
-def set_round(pod: dict[str, Any], token: str, try_number: int) -> None:
+def set_board(pod: dict[str, Any], token: str, try_number: int) -> None:
     """`token` is the same for every retry, and new after a clear."""
     for container in pod["spec"]["containers"]:
         for variable in list(container.get("env", ())):

@@ -14,7 +14,7 @@ from airflow_ipu.spec.naming import digest
 from airflow_ipu.triggers.loading import load_runtime
 
 if TYPE_CHECKING:
-    from airflow_ipu.lifecycle.records import Outcome
+    from airflow_ipu.lifecycle.records.outcome import Outcome
 
 ARGUMENTS = ("label_selector", "kubernetes_conn_id", "namespace", "include_failed")
 
@@ -51,7 +51,7 @@ class IPUJobFinishedTrigger(BaseEventTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await load_runtime()
         from airflow_ipu.integration.connections import off_loop, shared_clusters
-        from airflow_ipu.runtime.finishes import Finishes
+        from airflow_ipu.runtime.job.finishes import Finishes
 
         key = self._memory_key
         saved = await off_loop(lookups.get_variable, key)

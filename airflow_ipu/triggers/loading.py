@@ -9,7 +9,13 @@ import importlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 
-MODULES = ("integration.store", "integration.logs", "integration.health", "runtime.deferral", "runtime.finishes")
+MODULES = (
+    "integration.store",
+    "integration.logs",
+    "integration.health",
+    "runtime.task.deferral",
+    "runtime.job.finishes",
+)
 
 
 @functools.cache

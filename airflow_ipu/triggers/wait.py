@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_ipu.integration import compat
-from airflow_ipu.lifecycle.waits import read_wait
+from airflow_ipu.lifecycle.records.waits import read_wait
 from airflow_ipu.triggers.loading import freeze_loaded_objects, load_runtime
 
 if TYPE_CHECKING:
-    from airflow_ipu.runtime.batching import Batcher
-    from airflow_ipu.runtime.deferral import Deferral
+    from airflow_ipu.runtime.logs.batching import Batcher
+    from airflow_ipu.runtime.task.deferral import Deferral
 
 _cancellations: set[asyncio.Task[None]] = set()
 
@@ -37,23 +37,23 @@ class IPUTrigger(BaseTrigger):
         await load_runtime()
         from airflow_ipu.integration.connections import shared_clusters
         from airflow_ipu.integration.health import triggerers_watch
-        from airflow_ipu.runtime.batching import Batcher
-        from airflow_ipu.runtime.follow import follow
-        from airflow_ipu.runtime.story import TaskLog
+        from airflow_ipu.runtime.job.follow import follow
+        from airflow_ipu.runtime.logs.batching import Batcher
+        from airflow_ipu.runtime.logs.task_log import TaskLog
 
         async with shared_clusters(self.has_connection) as clusters:
             if self.task_instance is None:  # As in dag.test().
-                outcome = await follow(clusters, self.wait, TaskLog(self._say))
+                event = {"outcome": (await follow(clusters, self.wait, TaskLog(self._say))).brief_json()}
             else:
                 freeze_loaded_objects()
                 batcher = Batcher(self._say)
                 clusters.callback(batcher.close)
                 self._running = self._deferral(batcher)
-                outcome = await self._running.run_until_resumable(
+                event = await self._running.run_until_resumable(
                     clusters, triggerers_watch(), self.deferred_at, compat.HEARTBEATS_BEFORE_RESUMING
                 )
         self._fired = True
-        yield TriggerEvent({"outcome": outcome.brief_json()})
+        yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
         if self.task_instance is None or self._fired:
@@ -71,7 +71,7 @@ class IPUTrigger(BaseTrigger):
     async def _cancel(self) -> None:
         await load_runtime()
         from airflow_ipu.integration.connections import shared_clusters
-        from airflow_ipu.runtime.batching import Batcher
+        from airflow_ipu.runtime.logs.batching import Batcher
 
         async with shared_clusters(self.has_connection) as clusters:
             await (self._running or self._deferral(Batcher(self._say))).cancel(clusters)
@@ -79,8 +79,8 @@ class IPUTrigger(BaseTrigger):
     def _deferral(self, batcher: Batcher) -> Deferral:
         from airflow_ipu.integration.logs import logged_since
         from airflow_ipu.integration.store import trigger_store
-        from airflow_ipu.runtime.deferral import Deferral
-        from airflow_ipu.runtime.story import TaskLog
+        from airflow_ipu.runtime.logs.task_log import TaskLog
+        from airflow_ipu.runtime.task.deferral import Deferral
 
         async def skip_what_is_logged(saved_at: float) -> None:
             lines = await asyncio.to_thread(logged_since, self.log_file, max(saved_at, self.deferred_at))

@@ -14,11 +14,11 @@ from airflow_ipu.admin.usage import BY_DAG, Report, as_csv
 from airflow_ipu.integration import settings
 from airflow_ipu.integration.internals import get_auth_manager, get_user, requires_access_dag
 from airflow_ipu.integration.sweeping import sweeping
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.usage import JobUsage
 from airflow_ipu.spec.naming import TaskKey
 from airflow_ipu.spec.validation import InvalidSpec
-from airflow_ipu.ui.namespaces import Namespaces, visible
+from airflow_ipu.ui.namespaces import Namespaces, usage_visible_to, visible
 from airflow_ipu.ui.survey import Survey
 from airflow_ipu.ui.timeline import Timeline, manifests, saved_for, timeline
 from airflow_ipu.ui.usage import check_length, usage_report
@@ -67,11 +67,7 @@ async def usage(user: User, seconds: float = 7 * 86400, by: str = BY_DAG, conn_i
         raise HTTPException(422, str(error)) from None
     listed = [name for name, _ in settings.ui_places()]
     conn_id = conn_id or next(iter(listed), settings.DEFAULT_CONNECTION)
-    dags = await asyncio.to_thread(get_auth_manager().get_authorized_dag_ids, user=user)
-
-    def is_shown(job: JobUsage) -> bool:
-        return job.owner is not None and job.owner.dag_id in dags
-
+    is_shown = await asyncio.to_thread(usage_visible_to, user, conn_id)
     report = await asyncio.to_thread(usage_report, conn_id, seconds, by, await _namespaces.surveyed(conn_id), is_shown)
     return replace(report, connections=sorted({*report.connections, *listed}))
 
@@ -86,11 +82,12 @@ def usage_csv(report: Annotated[Report, Depends(usage)]) -> Response:
 async def task_timeline(
     dag_id: str, run_id: str, task_id: str, map_index: int = -1, with_manifests: bool = False
 ) -> Timeline:
-    """The story of one task instance's job and, if asked, the masked manifest that each try submitted."""
+    """The timeline of one task instance's job and, if asked, the masked manifest that each try submitted."""
     saved = await asyncio.to_thread(saved_for, place := TaskKey(dag_id, run_id, task_id, map_index))
     if saved is None:
         raise HTTPException(404, "There is no such task instance.")
-    in_cluster = await _in_cluster(saved.job) if saved.job and saved.has_outlived_its_task else None
+    has_outlived = await asyncio.to_thread(saved.may_have_outlived_its_task)
+    in_cluster = await _in_cluster(saved.job) if saved.job and has_outlived else None
     found = await asyncio.to_thread(timeline, saved, in_cluster)
     return replace(found, manifests=await asyncio.to_thread(manifests, place)) if with_manifests else found
 

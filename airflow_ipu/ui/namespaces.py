@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,9 @@ from airflow_ipu.admin.sweeper import recorded_namespaces
 from airflow_ipu.integration import database, settings
 from airflow_ipu.integration.connections import api_servers_clusters
 from airflow_ipu.integration.internals import get_auth_manager
-from airflow_ipu.lifecycle.sweeps import RENEW_SECONDS, SweepReport, UsedNamespace, read
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.sweeps import RENEW_SECONDS, SweepReport, UsedNamespace
+from airflow_ipu.lifecycle.records.usage_days import Group
 from airflow_ipu.ui.survey import FRESH_SECONDS, Survey, Surveyor
 
 # Any task can record a namespace, and each costs the API server its watches.
@@ -62,14 +64,12 @@ def _in_use() -> list[UsedNamespace]:
 
 
 def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
-    manager = get_auth_manager()
-    dags, listed = manager.get_authorized_dag_ids(user=user), settings.ui_places()
+    dags, listed = get_auth_manager().get_authorized_dag_ids(user=user), settings.ui_places()
     shown = []
     for surveyor in surveyors:
         assert surveyor.last
         survey = surveyor.last
-        details = ConnectionDetails(conn_id=survey.kubernetes_conn_id)
-        is_editor = manager.is_authorized_connection(method="PUT", user=user, details=details)
+        is_editor = _may_edit(user, survey.kubernetes_conn_id)
         # A job of no DAG here has no DAG's permissions to go by.
         jobs = [row for row in survey.jobs if row.dag_id in dags or (is_editor and not row.has_task)]
         survey = replace(survey, jobs=jobs)
@@ -80,3 +80,17 @@ def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
         if jobs or surveyor.place in listed or (is_editor and (survey.problem or survey.unswept)):
             shown.append(survey)
     return shown
+
+
+def usage_visible_to(user: Any, conn_id: str) -> Callable[[Group], bool]:
+    """A DAG that has been deleted has no permissions left to go by, so its hours are for the connection's editors."""
+    readable = get_auth_manager().get_authorized_dag_ids(user=user)
+    if not _may_edit(user, conn_id):
+        return lambda group: group.dag_id in readable
+    unreadable = database.dag_ids() - readable
+    return lambda group: group.dag_id not in unreadable
+
+
+def _may_edit(user: Any, conn_id: str) -> bool:
+    details = ConnectionDetails(conn_id=conn_id)
+    return get_auth_manager().is_authorized_connection(method="PUT", user=user, details=details)

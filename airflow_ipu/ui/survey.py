@@ -17,15 +17,15 @@ from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.kube.informer import Informer
-from airflow_ipu.lifecycle.goodput import usage_of
-from airflow_ipu.lifecycle.history import Glance, history_from
-from airflow_ipu.lifecycle.ownership import TaskFacts, owner_in
-from airflow_ipu.lifecycle.queue import Counts, Place, places
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.lifecycle.job.history import ProgressSummary, history_from
+from airflow_ipu.lifecycle.progress.goodput import usage_of
+from airflow_ipu.lifecycle.queue.order import Counts, Place, places
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, owner_in
 from airflow_ipu.runtime.cluster import Cluster, Clusters, explain
-from airflow_ipu.runtime.queue import watch_tickets
-from airflow_ipu.runtime.store import GLANCE_XCOM
+from airflow_ipu.runtime.queue.order import watch_tickets
+from airflow_ipu.runtime.records.histories import PROGRESS_XCOM
 from airflow_ipu.spec.naming import Owner
 
 FRESH_SECONDS = 2
@@ -174,7 +174,7 @@ async def _silence_of(cluster: Cluster) -> KubeError | None:
     """A watch takes over a minute to notice that the server has gone silent."""
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            await cluster.client.request("GET", "/version", patience=0)
+            await cluster.client.request("GET", "/version", retry_for=0)
     except TimeoutError:
         return KubeError("The cluster's API server does not answer")
     except KubeError as error:
@@ -193,15 +193,15 @@ def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]], queued: list[Place]) ->
         return facts.get(owner.key)
 
     rows = [describe(job, pods, owners[job.uid], look_up, now) for job, pods in jobs]
-    texts = database.own_xcoms(GLANCE_XCOM, places=tasks).values() if tasks else ()
-    glances = {glance.uid: glance for glance in map(Glance.model_validate_json, texts)}
+    texts = database.own_xcoms(PROGRESS_XCOM, tasks).values() if tasks else ()
+    summaries = {summary.uid: summary for summary in map(ProgressSummary.model_validate_json, texts)}
     for row, (job, _) in zip(rows, jobs, strict=True):
-        if (glance := glances.get(job.uid)) and row.state == "running":
+        if (summary := summaries.get(job.uid)) and row.state == "running":
             row.step, row.total, row.due_at, row.silent_since = (
-                glance.step,
-                glance.total,
-                glance.due_at,
-                glance.silent_since,
+                summary.step,
+                summary.total,
+                summary.due_at,
+                summary.silent_since,
             )
     rows.sort(key=lambda row: (-row.ipus_held, row.created_at, row.name))
     return rows + [describe_ticket(place, owners[place.ticket.uid], look_up, now) for place in queued]

@@ -1,4 +1,4 @@
-"""A task instance's story, from XCom alone, so that it outlives the job."""
+"""A task instance's timeline, from XCom alone, so that it outlives the job."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from airflow_ipu.integration import database, usage
-from airflow_ipu.lifecycle.history import Glance, History
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.metrics import STEP, TOTAL, Metrics, Point, Values
-from airflow_ipu.lifecycle.records import JobRef, Moment
-from airflow_ipu.lifecycle.usage import JobUsage, Split, merged
-from airflow_ipu.runtime.store import HISTORY_XCOM, LEDGER_XCOM, MANIFESTS_XCOM, Manifests
+from airflow_ipu.lifecycle.job.history import History, ProgressSummary
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Point, Values
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import JobRef, Moment
+from airflow_ipu.lifecycle.records.usage import JobUsage, Split
+from airflow_ipu.runtime.records.histories import HISTORY_XCOM
+from airflow_ipu.runtime.records.store import LEDGER_XCOM, MANIFESTS_XCOM, Manifests
 from airflow_ipu.spec.documents import as_yaml
 from airflow_ipu.spec.naming import TaskKey
 
@@ -39,7 +40,7 @@ class Timeline:
     goodput: Split | None = None
     metrics: Values = field(default_factory=dict)
     series: list[Point] = field(default_factory=list)
-    progress: Glance = field(default_factory=Glance)
+    progress: ProgressSummary = field(default_factory=ProgressSummary)
     last_lines: list[str] = field(default_factory=list)
     result: str | None = None
     url: str | None = None
@@ -57,14 +58,16 @@ class Saved:
     ledger: Ledger | None
     history: History
     job: JobRef | None
-    # By UID, over all its tries.
-    usage: dict[str, JobUsage]
 
     @property
-    def has_outlived_its_task(self) -> bool:
+    def uids(self) -> list[str]:
+        """Of its jobs since it was last cleared, the newest last."""
+        newest = (self.job and self.job.uid) or self.history.uid
+        return list(dict.fromkeys([*(self.ledger.job_uids if self.ledger else ()), *([newest] if newest else ())]))
+
+    def may_have_outlived_its_task(self) -> bool:
         """Only the cluster can then say whether the job is still there."""
-        newest = self.usage.get(self.job.uid or "") if self.job else None
-        return self.state not in LIVE and newest is not None and not newest.is_released
+        return self.state not in LIVE and bool(self.uids) and usage.job_record(self.uids[-1]) is not None
 
 
 def saved_for(place: TaskKey) -> Saved | None:
@@ -72,7 +75,7 @@ def saved_for(place: TaskKey) -> Saved | None:
         return None
     saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
     if LEDGER_XCOM not in saved:
-        return Saved(place, task.state, None, History(), _job_returned(place), {})
+        return Saved(place, task.state, None, History(), _job_returned(place))
     ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
     history = History.model_validate_json(saved.get(HISTORY_XCOM, "{}"))
     if (
@@ -81,7 +84,7 @@ def saved_for(place: TaskKey) -> Saved | None:
         or not (history.is_of(ledger.job) or (ledger.job.uid is None and not ledger.submitted))
     ):
         history = History()
-    return Saved(place, task.state, ledger, history, ledger.job, usage.jobs_of(place, history))
+    return Saved(place, task.state, ledger, history, ledger.job)
 
 
 def _job_returned(place: TaskKey) -> JobRef | None:
@@ -98,11 +101,10 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     shown = Timeline(saved.state, job.name if job else None, job.namespace if job else None)
     if ledger is None:
         return shown
-    is_queued = ledger.ticket is not None and ledger.phase == "running"
     # A job is named before its code is packed, and the task may get no further.
-    if job and ledger.submitted and not (job.uid or history.uid or is_queued):
+    if job and ledger.submitted and not (job.uid or history.uid or ledger.phase == "queued"):
         shown.name = None
-    shown.moments, shown.restarts = [*ledger.story, *history.story], ledger.restarts + history.restarts
+    shown.moments, shown.restarts = [*ledger.timeline, *history.timeline], ledger.restarts + history.restarts
     if shown.moments:
         # The task's time counts from before it packs its code, which is before its first moment.
         shown.began_at = min(shown.moments[0].at, ledger.began_at or math.inf)
@@ -111,7 +113,11 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     _add_usage(shown, saved, ledger, in_cluster)
 
     metrics = ledger.totals.metrics.followed_by(history.metrics or Metrics())
-    shown.metrics, shown.series, shown.progress = metrics.last, metrics.series, history.glance if is_live else Glance()
+    shown.metrics, shown.series, shown.progress = (
+        metrics.last,
+        metrics.series,
+        history.progress if is_live else ProgressSummary(),
+    )
     progress = ledger.submitted and ledger.submitted.options.progress
     if ledger.submitted and ledger.submitted.batch:
         shown.progress.total = ledger.submitted.batch.count
@@ -135,24 +141,24 @@ def _is_only_facts(result: object, job: JobRef | None) -> bool:
 
 
 def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[JobUsage] | None) -> None:
-    present = [look for look in in_cluster or () if look.uid in saved.usage]
-    jobs, uid = merged([*saved.usage.values(), *present]), (saved.job and saved.job.uid) or saved.history.uid
-    if newest := jobs.get(uid or ""):
-        if newest.is_released or (in_cluster is not None and not present):
-            shown.job_state = "gone"
-        elif present or saved.state in LIVE:
-            shown.job_state, newest.seen_at = "present", time.time()
-        if not newest.is_released and not ledger.outcome:
-            newest.seen_at = max(newest.seen_at, shown.ended_at or 0)
-        shown.accelerator = newest.accelerator
-    # It may also have deleted another task's job, such as the last version of its service.
-    own = [job for job in jobs.values() if job is newest or (job.owner and job.owner.key == saved.place)]
-    counted = [job.device_seconds() for job in own if job.accelerator == shown.accelerator]
-    # Version 1.0 kept no more than this figure.
-    shown.ipu_seconds = sum(counted) if counted else ledger.ipu_seconds if ledger.outcome else None
     shown.goodput = ledger.totals.split or None
-    if newest and saved.history.usage and (split := newest.split):
-        shown.goodput = ledger.totals.split_with(newest, split, ledger.waiting_since)
+    uid = saved.uids[-1] if saved.uids else ""
+    samples = [sample for sample in in_cluster or () if sample.uid == uid]
+    record = usage.job_record(uid)
+    if record and not record.is_released and saved.state in LIVE:
+        record.seen_at = time.time()
+        samples.append(record)
+    if record and record.split and saved.history.uid == uid:
+        shown.goodput = ledger.totals.split_with(record, record.split, ledger.waiting_since)
+    jobs = usage.jobs_named(saved.uids, ledger.began_at or ledger.waiting_since, samples)
+    if uid in jobs:
+        shown.accelerator = jobs[uid].group.accelerator
+    if samples:
+        shown.job_state = "present"
+    elif in_cluster is not None or (uid in jobs and jobs[uid].row.is_released):
+        shown.job_state = "gone"
+    counted = [job.row.device_seconds() for job in jobs.values() if job.group.accelerator == shown.accelerator]
+    shown.ipu_seconds = sum(counted) if counted else ledger.ipu_seconds if ledger.outcome else None
 
 
 def manifests(place: TaskKey) -> str | None:

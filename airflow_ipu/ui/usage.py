@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from airflow_ipu.admin.usage import LONGEST_REPORT, Report, report
 from airflow_ipu.integration import settings, usage
-from airflow_ipu.lifecycle.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import Group
 from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.ui.survey import Surveyor
 
@@ -21,17 +21,17 @@ def check_length(seconds: float) -> None:
 
 
 def usage_report(
-    conn_id: str, seconds: float, by: str, surveyors: Sequence[Surveyor], is_shown: Callable[[JobUsage], bool]
+    conn_id: str, seconds: float, by: str, surveyors: Sequence[Surveyor], is_shown: Callable[[Group], bool]
 ) -> Report:
     """`surveyors` are those of this connection, and have just taken their surveys."""
     now, installation = time.time(), settings.known_installation()
     in_cluster = {job.uid: job for surveyor in surveyors for job in surveyor.usage()}
     found = usage.jobs_since(now - seconds, in_cluster.values()).values()
-    jobs = [job for job in found if job.owner and job.owner.installation == installation and is_shown(job)]
+    jobs = [job for job in found if job.group.installation == installation and is_shown(job.group)]
     size = next((each.last.size for each in surveyors if each.last and each.last.size), None)
     made = report(jobs, conn_id, now - seconds, now, by, size)
-    unseen = [job for job in jobs if job.conn_id == conn_id and not job.is_released and job.uid not in in_cluster]
-    if count := sum(made.since <= job.seen_at < now - RECENT_SECONDS for job in unseen):
+    unseen = [row for group, row in jobs if group.conn_id == conn_id and not (row.is_released or row.uid in in_cluster)]
+    if count := sum(made.since <= row.seen_at < now - RECENT_SECONDS for row in unseen):
         made.notes.append(f"Nothing saw the end of {count} of these jobs. Each counts until it was last seen.")
     if not surveyors or any(each.last is None or each.last.problem for each in surveyors):
         made.notes.append(

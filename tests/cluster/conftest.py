@@ -31,4 +31,6 @@ def account(ipu_sandbox, namespace, cluster_entry):
     """The configuration of a service account `airflow`, which has no role yet."""
     ipu_sandbox.kubectl("create", "serviceaccount", "airflow", "-n", namespace)
     token = ipu_sandbox.kubectl("create", "token", "airflow", "-n", namespace).strip()
-    return lambda: ClusterConfig(Source(text=kubeconfig(cluster_entry, {"token": token}, namespace=namespace)))
+    return lambda: ClusterConfig(
+        Source(text=kubeconfig(cluster_entry, {"token": token}, namespace=namespace)), service_host="ip"
+    )

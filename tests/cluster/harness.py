@@ -13,13 +13,16 @@ from aiohttp import web
 from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import ApiError
-from airflow_ipu.lifecycle.ledger import Ledger, begin_try
-from airflow_ipu.lifecycle.plan import plan_manifest, plan_workload
+from airflow_ipu.lifecycle.records.ledger import Ledger, begin_try
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import JOB_PREFIX
+from airflow_ipu.lifecycle.task.plan import plan_manifest, plan_workload
 from airflow_ipu.runtime.cluster import Cluster, ClusterConfig, Clusters, shared
-from airflow_ipu.runtime.follow import follow
-from airflow_ipu.runtime.store import LEDGER_KEY, OUTCOME_PREFIX, Store
-from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.runtime.worker import Deferring, Worker
+from airflow_ipu.runtime.job.follow import follow
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
+from airflow_ipu.runtime.records.store import LEDGER_KEY, Store
+from airflow_ipu.runtime.task.worker import Deferring, Worker
 from airflow_ipu.spec.manifest import clean_manifest
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
@@ -56,7 +59,7 @@ class Background:
 
 
 def config_of(sandbox, **changes):
-    return ClusterConfig(Source(path=str(sandbox.kubeconfig)), **changes)
+    return ClusterConfig(Source(path=str(sandbox.kubeconfig)), **{"service_host": "ip"} | changes)
 
 
 def on_cluster(config, work):
@@ -90,9 +93,9 @@ class HookedWorker(Worker):
         self.hooks.before_wait(wait)
         return await super()._wait(wait)
 
-    async def _wait_ended(self, outcome, history=None):
+    async def _wait_ended(self, outcome):
         self.hooks.after_wait(outcome)
-        return await super()._wait_ended(outcome, history)
+        return await super()._wait_ended(outcome)
 
 
 class Task:
@@ -172,6 +175,10 @@ class Task:
     @property
     def ledger(self):
         return Ledger.model_validate_json(self.saved)
+
+    @property
+    def usage(self):
+        return JobUsage.model_validate_json(self.airflow.places["variable"][JOB_PREFIX + self.ledger.job.uid])
 
     @property
     def outcome(self):
@@ -254,7 +261,7 @@ def meddler(sandbox, meddle):
     server = Background(serve())
     try:
         yield lambda token="token": ClusterConfig(
-            Source(text=kubeconfig({"server": address.result(30)}, {"token": token}))
+            Source(text=kubeconfig({"server": address.result(30)}, {"token": token})), service_host="ip"
         )
     finally:
         server.kill()

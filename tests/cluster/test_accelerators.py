@@ -31,7 +31,7 @@ def test_68_one_ranks_crash_restarts_all_and_the_next_job_avoids_a_bad_node(task
     culprit, bad_node = max(first)
     assert [line.split()[1] for line in job.lines if " ended with " in line] == [culprit]
     assert (job.ledger.bad_nodes, bad_node in dict(second).values()) == ([bad_node], False)
-    assert (job.ledger.usage[0].accelerator, is_emptied(ipu_sandbox, namespace)) == ("nvidia.com/gpu", True)
+    assert (job.usage.accelerator, is_emptied(ipu_sandbox, namespace)) == ("nvidia.com/gpu", True)
 
 
 def test_68_an_evicted_rank_that_exits_0_restarts_all(task):

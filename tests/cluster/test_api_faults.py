@@ -9,9 +9,10 @@ from aiohttp import web
 
 from airflow_ipu.kube import informer
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.waits import PartitionReady
-from airflow_ipu.runtime import follow, podlog
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import PartitionReady
+from airflow_ipu.runtime.job import follow
+from airflow_ipu.runtime.logs import podlog
 from airflow_ipu.spec.options import Timeouts
 from airflow_ipu.testing import wait_for
 from airflow_ipu.ui import survey

@@ -2,7 +2,7 @@
 
 import time
 
-from airflow_ipu.lifecycle.waits import JobFinished
+from airflow_ipu.lifecycle.records.waits import JobFinished
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import follow_all
 from tests.support import GATED, apply, manifest

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from airflow_ipu.lifecycle.waits import Capacity
+from airflow_ipu.lifecycle.records.waits import Capacity
 from tests.cluster.harness import config_of, follow_all, meddler
 from tests.support import GATED, IMAGE, names
 

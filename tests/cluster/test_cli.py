@@ -9,7 +9,7 @@ import yaml
 
 from airflow_ipu.admin.doctor import examine
 from airflow_ipu.admin.probe import Probe
-from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.sandbox.readings import Readings
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import config_of, on_cluster

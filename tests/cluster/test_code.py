@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.runtime.store import MANIFESTS_XCOM
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.runtime.records.store import MANIFESTS_XCOM
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Killed, meddler, status
 from tests.cluster.test_serving import ask

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from airflow_ipu.lifecycle.ledger import Ledger
+from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.runtime.cluster import collection
 from airflow_ipu.sandbox import crd
 from airflow_ipu.spec import schema

@@ -35,7 +35,7 @@ async def identity(cluster):
 
 
 def whoami(**source):
-    return on_cluster(ClusterConfig(Source(**source), patience=0), identity)
+    return on_cluster(ClusterConfig(Source(**source), retry_for=0), identity)
 
 
 def plugin(code):

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
-from airflow_ipu.lifecycle.plan import plan_to_conclude
-from airflow_ipu.lifecycle.records import Failure, Outcome
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan
+from airflow_ipu.lifecycle.task.plan import plan_to_conclude
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Killed, on_cluster
 from tests.support import GATED, apply, names, objects

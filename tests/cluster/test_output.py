@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_ipu.runtime import podlog
+from airflow_ipu.runtime.logs import podlog
 from tests.support import GATED, IMAGE, manifest
 
 REPORT = "import json, os, sys; print('::ipu-result::' + json.dumps([sys.argv[1:], os.environ['VALUE']]))"

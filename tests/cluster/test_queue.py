@@ -6,10 +6,10 @@ import pytest
 
 from airflow_ipu.kube.errors import KubeError, Unreachable
 from airflow_ipu.lifecycle import queue as order
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.runtime import queue
-from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.runtime.turn import await_turn
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.queue import order as queue
+from airflow_ipu.runtime.queue.turn import await_turn
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import on_cluster
 from tests.cluster.test_serving import delete, server

@@ -3,11 +3,11 @@ from urllib.request import urlopen
 
 import pytest
 
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.waits import JobGone, JobScaled
-from airflow_ipu.runtime import existing, removal
-from airflow_ipu.runtime.follow import follow_job
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import JobGone, JobScaled
+from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.task import existing, removal
 from tests.cluster.harness import Killed, config_of, on_cluster
 from tests.support import apply, held, names, objects
 

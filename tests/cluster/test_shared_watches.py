@@ -8,10 +8,10 @@ import weakref
 import pytest
 
 from airflow_ipu.kinds import KINDS, POD
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.waits import JobFinished
-from airflow_ipu.runtime.follow import follow_job
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.records.waits import JobFinished
+from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import config_of, on_cluster
 from tests.support import GATED

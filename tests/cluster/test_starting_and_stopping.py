@@ -7,7 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
-from airflow_ipu.runtime import podlog
+from airflow_ipu.runtime.logs import podlog
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import config_of, meddler
 from tests.support import GATED, IMAGE, apply, objects

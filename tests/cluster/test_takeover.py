@@ -5,7 +5,7 @@ import threading
 
 from aiohttp import web
 
-from airflow_ipu.lifecycle.records import Failure, Outcome
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import meddler, status
 from tests.cluster.test_api_faults import is_create

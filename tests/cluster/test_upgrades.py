@@ -6,15 +6,16 @@ from pkgutil import resolve_name
 import pytest
 
 from airflow_ipu.kinds import IPU_JOB
-from airflow_ipu.lifecycle import waits
-from airflow_ipu.lifecycle.history import Glance, History
-from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan, owner_in
-from airflow_ipu.lifecycle.records import Outcome
-from airflow_ipu.lifecycle.tickets import job_in, read_ticket
-from airflow_ipu.runtime import store
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.lifecycle.job.history import History, ProgressSummary
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.queue.tickets import job_in, read_ticket
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, owner_in
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records import histories, store
+from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
 from airflow_ipu.spec.naming import SERVICE_LABEL, labels_for, owner_of
 from tests.cluster.harness import Task, config_of, follow_all
 from tests.support import ROOT, apply, contains, objects
@@ -25,23 +26,35 @@ def golden():
     return json.loads((ROOT / "tests/golden/format-1.json").read_text())
 
 
+def without(record, *keys):
+    return {
+        key: without(value, *keys) if key == "outcome" and value else value
+        for key, value in record.items()
+        if key not in keys
+    }
+
+
 def test_the_records_of_format_2_open_whole():
     sample = json.loads((ROOT / "tests/golden/format-2.json").read_text())
     xcoms = sample["xcoms"]
-    for kind, stored in [
-        (Ledger, sample["ledger"]),
-        (Ledger, sample["done_ledger"]),
-        (Outcome, sample["outcome"]),
-        (History, xcoms[store.HISTORY_XCOM]),
-        (Glance, xcoms[store.GLANCE_XCOM]),
-        (store.Usages, xcoms[store.USAGE_XCOM]),
-        (store.Manifests, xcoms[store.MANIFESTS_XCOM]),
+    # A ledger's and a history's usage is folded from their own text; test_usage.py has that.
+    for kind, stored, changed in [
+        (Ledger, sample["ledger"], {"format": 3, "phase": "queued"}),
+        (Ledger, sample["done_ledger"], {"format": 3}),
+        (History, xcoms[histories.HISTORY_XCOM], {}),
+        (ProgressSummary, xcoms[histories.PROGRESS_XCOM], {}),
+        (store.Manifests, xcoms[store.MANIFESTS_XCOM], {}),
     ]:
-        assert contains(kind.model_validate_json(json.dumps(stored)).model_dump(mode="json"), stored), kind
+        opened = kind.model_validate_json(json.dumps(stored)).model_dump(mode="json")
+        assert contains(opened, without(stored, "usage", "is_stored_apart") | changed), kind
+    assert contains(Outcome(**sample["outcome"]).model_dump(mode="json"), without(sample["outcome"], "is_stored_apart"))
     wait = waits.read_wait(json.dumps(sample["wait"]))
-    assert contains(json.loads(wait.to_json()), sample["wait"])
+    assert contains(json.loads(wait.to_json()), sample["wait"] | {"format": 3})
+    queued = waits.read_wait(json.dumps(sample["wait"] | {"job": sample["ledger"]["job"]}))
+    assert (type(queued), queued.ticket_name) == (waits.JobStarted, wait.ticket_name)
+    assert waits.read_wait(queued.to_json()).then == wait.model_copy(update={"job": queued.job})
     ticket = read_ticket(sample["ticket"])
-    assert (ticket.name, ticket.terms.priority, ticket.job_uid) == (wait.ticket, 5, sample["outcome"]["uid"])
+    assert (ticket.name, ticket.request.priority, ticket.job_uid) == (wait.ticket_name, 5, sample["outcome"]["uid"])
     assert ticket.name == Ledger(**sample["ledger"]).owner.ticket_name
     assert job_in(sample["ticket"])["metadata"]["name"] == wait.job.name
 
@@ -51,7 +64,7 @@ def test_names_labels_and_folders_are_unchanged(golden):
     owner = owner_of(metadata["annotations"])
     assert labels_for(owner.job_name(None, 0), owner) == metadata["labels"]
     assert f"/runs/{owner.folder}/checkpoints" in json.dumps(golden["job"])
-    assert (store.LEDGER_XCOM, store.HISTORY_XCOM, store.OUTCOME_PREFIX + "u") == (
+    assert (store.LEDGER_XCOM, histories.HISTORY_XCOM, OUTCOME_PREFIX + "u") == (
         "ipu_ledger",
         "ipu_history",
         "airflow_ipu_outcome_u",
@@ -115,7 +128,7 @@ def test_triggers_inflate(golden):
     stored = json.loads(golden["triggers"][0][1]["watch"])
     assert type(waiting.wait) is waits.OwnJobFinished
     kept = {key: value for key, value in stored.items() if key not in ("goal", "instances", "ipus", "interval")}
-    assert contains(waiting.wait.model_dump(), kept | {"format": 2})
+    assert contains(waiting.wait.model_dump(), kept | {"format": 3})
     assert watcher._memory_key == golden["watcher_variable"]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_ipu.lifecycle import watchdog
+from airflow_ipu.lifecycle.progress import watchdog
 from tests.support import GATED, objects
 
 STEPS = r"step (?P<step>\d+) loss (?P<loss>\S+)"

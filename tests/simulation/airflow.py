@@ -6,16 +6,16 @@ import itertools
 import time
 
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.ledger import begin_poke, begin_try, resume_sensing
-from airflow_ipu.lifecycle.ownership import ENDED, TaskFacts
-from airflow_ipu.lifecycle.records import Outcome
-from airflow_ipu.lifecycle.waits import read_wait
+from airflow_ipu.lifecycle.records.ledger import begin_poke, begin_try, resume_sensing
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
+from airflow_ipu.lifecycle.records.waits import read_wait
+from airflow_ipu.lifecycle.task.ownership import ENDED, TaskFacts
 from airflow_ipu.runtime.cluster import Clusters
-from airflow_ipu.runtime.deferral import Deferral
-from airflow_ipu.runtime.health import Health, HealthWatch
-from airflow_ipu.runtime.store import Store
-from airflow_ipu.runtime.story import TaskLog
-from airflow_ipu.runtime.worker import Deferring, Stopped, Superseded, Worker
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.store import Store
+from airflow_ipu.runtime.task.deferral import Deferral
+from airflow_ipu.runtime.task.health import Health, HealthWatch
+from airflow_ipu.runtime.task.worker import Deferring, Stopped, Worker
 from airflow_ipu.spec.naming import Owner
 from tests.simulation.api_servers import CONFIG, INSTALLATION, AirflowDown
 from tests.simulation.clock import Process
@@ -182,7 +182,7 @@ class Task:
     async def _supervise(self, process, owner, line, resumed):
         try:
             ending = await self._execute(process, owner, line, resumed)
-        except (AirflowDown, KubeError, Stopped, Superseded, TimeoutError) as error:
+        except (AirflowDown, KubeError, Stopped, TimeoutError) as error:
             self.world.tell(f"{process.name} fails with {error!r}")
             if isinstance(error, AirflowDown | TimeoutError) or (isinstance(error, KubeError) and process.was_frozen):
                 self.world.audit.strike(self)
@@ -208,7 +208,7 @@ class Task:
             self.world.audit.excuse(self)
             raise
         deferring = DEFERRING.get(self.mode, Deferring.NEVER)
-        if resumed and resumed.is_unreached:
+        if resumed and "outcome" in resumed and Outcome.model_validate_json(resumed["outcome"]).is_unreached:
             resumed, deferring = None, Deferring.NEVER
             self.waits_on_its_worker = self.try_id
         if self.sensed is None:
@@ -225,14 +225,14 @@ class Task:
                     worker.on_sigterm()
                 ending = await worker.run(resumed)
                 if process.is_stopping and not isinstance(ending, Outcome):
-                    await worker.hand_over_or_stop()
+                    await worker.defer_or_stop()
                 return ending, worker.ledger
         except Exception as error:
             if self.sensed is None and not process.dead:
                 self.world.audit.stopping(self, owner)
                 with contextlib.suppress(AirflowDown, KubeError):
                     async with clusters:
-                        await worker.stop(isinstance(error, TimeoutError))
+                        await worker.interrupt(isinstance(error, TimeoutError))
             raise
 
     def _report(self, ending):
@@ -289,16 +289,18 @@ class Task:
             # The real look-up of a connection retries in the same way.
             try:
                 async with process.line.clusters() as clusters:
-                    outcome = await process.deferral.run_until_resumable(clusters, health, deferred_at, heartbeats=0)
+                    event = await process.deferral.run_until_resumable(clusters, health, deferred_at, heartbeats=0)
                 process.fired, self.fired_at = True, time.time()
             except* AirflowDown:
-                pass
+                # Airflow resumes a task whose trigger has raised, and that then waits on its worker.
+                event = {"outcome": Outcome(goal="finished", failure=Failure(code="cluster", message="")).brief_json()}
+                process.fired, self.fired_at = True, time.time()
         await self.world.step("fire")
         await asyncio.sleep(self.world.airflow_down_until - time.time())
         if self.deferral is deferral:
             if self.triggerer and self.triggerer is not process:
                 self._cancel_trigger(self.triggerer)
-            self._schedule(Outcome.model_validate_json(outcome.brief_json()))
+            self._schedule(event)
         else:
             self.world.audit.excuse(self)  # Airflow does not cancel a trigger that has fired.
         process.kill()

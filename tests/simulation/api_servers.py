@@ -5,12 +5,13 @@ import contextlib
 import time
 
 from airflow_ipu.admin.reaper import Reaper
-from airflow_ipu.admin.records import reap_records
 from airflow_ipu.admin.sweeper import Sweeper, reap_on_request
+from airflow_ipu.admin.usage_records import fold
+from airflow_ipu.admin.variables import reap_records
 from airflow_ipu.kube.credentials import Source
 from airflow_ipu.kube.errors import KubeError
-from airflow_ipu.lifecycle.ownership import TaskFacts
-from airflow_ipu.lifecycle.records import JobRef
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.task.ownership import TaskFacts
 from airflow_ipu.runtime.cluster import Cluster, ClusterConfig
 from tests.simulation.clock import Process
 
@@ -38,6 +39,9 @@ class Database:
     def keys(self, prefix):
         self._check()
         return [key for key in self.variables if key.startswith(prefix)]
+
+    def values(self, prefix):
+        return {key: self.variables[key] for key in self.keys(prefix)}
 
     def get(self, key):
         self._check()
@@ -77,6 +81,7 @@ def start_api_server(world, database, name):
     process = Process(world.clock, name)
     process.database = database
     sweeper = Sweeper(REAP_EVERY, database, database.look_up, database.address, lambda: INSTALLATION, cluster_config)
+    sweeper.fold_usage = lambda: fold(database)
     process.call_later(world.dice.uniform(0, 1), lambda: process.dead or process.spawn(sweeper.run()))
     return process
 
@@ -85,4 +90,5 @@ async def reap_by_hand(database, look_up):
     with contextlib.suppress(KubeError, AirflowDown):
         place = JobRef(conn_id="main", namespace="default")
         await reap_on_request(Reaper(Cluster(CONFIG), place, INSTALLATION, look_up), database, dry_run=False)
+        fold(database)
         reap_records(database, look_up, dry_run=False)

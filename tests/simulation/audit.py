@@ -7,9 +7,9 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from airflow_ipu.lifecycle.sweeps import DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX
-from airflow_ipu.lifecycle.tickets import read_ticket
-from airflow_ipu.runtime.accounting import USAGE_PREFIX
+from airflow_ipu.lifecycle.queue.tickets import read_ticket
+from airflow_ipu.lifecycle.records.sweeps import DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX
+from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX
 from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION
 from tests.simulation.api_servers import REAP_EVERY
 from tests.simulation.budgets import is_beyond_budgets, leaves_no_evidence
@@ -24,7 +24,7 @@ TAKEOVER_SECONDS = 120
 NO_TASK_SECONDS = 300
 DETACHED_SECONDS, BETWEEN_ATTEMPTS_SECONDS = 900, 3600
 TRY_KEYS = ("clear_number", "try_number", "max_tries")
-LASTING_VARIABLES = (USAGE_PREFIX, DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX)
+LASTING_VARIABLES = (DAY_PREFIX, DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX)
 
 
 @dataclass
@@ -183,12 +183,12 @@ class Audit:
             return
         priorities = dict(zip(self.world.tasks, self.scenario.priorities, strict=False))
         for ticket in self._tickets():
-            is_waiting = ticket.state == "waiting" and ticket.terms.job not in self.world.api.objects["ipujobs"]
+            is_waiting = ticket.state == "waiting" and ticket.request.job not in self.world.api.objects["ipujobs"]
             # If there is room for both, either waiter may be the quicker.
-            is_kept_out = ticket.terms.ipus * ticket.terms.instances >= self.world.cluster.pool.free
-            is_ahead = ticket.terms.priority > priorities[job.task] and ticket.heard_at < time.time() - 1
+            is_kept_out = ticket.request.ipus * ticket.request.instances >= self.world.cluster.pool.free
+            is_ahead = ticket.request.priority > priorities[job.task] and ticket.heard_at < time.time() - 1
             if is_waiting and is_kept_out and is_ahead and not ticket.asked_at:
-                self._wrong(f"unfair: {job.name} overtakes {ticket.terms.job}")
+                self._wrong(f"unfair: {job.name} overtakes {ticket.request.job}")
 
     def shard_done(self, run, shard):
         job = self.jobs[run.job]
@@ -351,5 +351,6 @@ class Audit:
             self._wrong("leak: IPUs are still held")
 
     def check_records(self):
-        if variables := [key for key in self.world.variables if not key.startswith(LASTING_VARIABLES)]:
+        lasting = (*LASTING_VARIABLES, *(JOB_PREFIX + job.uid for job, _ in self._left()))
+        if variables := [key for key in self.world.variables if not key.startswith(lasting)]:
             self._wrong(f"leak: the Variables {variables} outlasted the reaper")

@@ -30,11 +30,11 @@ class Reply:
 
 
 class SimulatedClient(Client):
-    def __init__(self, world, source, patience):
+    def __init__(self, world, source, retry_for):
         async def credentials():
             return SimpleNamespace(namespace="default")
 
-        self.world, self.patience, self.keyring = world, patience, SimpleNamespace(get=credentials)
+        self.world, self.retry_for, self.keyring = world, retry_for, SimpleNamespace(get=credentials)
         self._turns, self.bulk_work = asyncio.Semaphore(16), asyncio.Lock()
 
     async def close(self):

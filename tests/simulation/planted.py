@@ -31,7 +31,7 @@ FAULTS = {
     "keep a replaced service": Fault(
         "leak", {"if is_published and in_service not in (None, finding.job.name):": "if False:"}
     ),
-    "switch to a deleted job": Fault("leak", {"await services.rule_out(cluster, job, service, patience)": "pass"}),
+    "switch to a deleted job": Fault("leak", {"await services.rule_out(cluster, job, service, retry_for)": "pass"}),
     "resume during an outage": Fault("no recovery", {"await health.await_api(self.log.say)": "pass"}),
     "stop for a drain": Fault(
         "no recovery", {"may_defer = self.deferring is not Deferring.NEVER": "may_defer = False"}
@@ -47,13 +47,11 @@ FAULTS = {
     "trust a woken worker's leftovers": Fault(
         "waste",
         {
-            "if prepared.leftovers:": "if False:",
+            "and event.leftovers:": "and False:",
             "for moment in step.news:": "self.ledger = step.ledger\n        for moment in step.news:",
         },
     ),
-    "pack the code for each try": Fault(
-        "lie: the attempts", {"saved.ipu_seconds, saved.snapshots": "saved.ipu_seconds, {}"}
-    ),
+    "pack the code for each try": Fault("lie: the attempts", {'"timeline", "snapshots",': '"timeline",'}),
     "keep shards over a clear": Fault("lie: shard", {"naming.digest(ledger.began_at)": "'same'"}),
     "count successes, not instances": Fault(
         "lie",
@@ -66,9 +64,7 @@ FAULTS = {
             )
         },
     ),
-    "take any other state for a cancel": Fault(
-        "waste: the healthy", {"self._is_current(said) else said": "self._is_current(said) else TaskFacts('failed')"}
-    ),
+    "take any other state for a cancel": Fault("waste: the healthy", {"return said": "return TaskFacts('failed')"}),
     "trust the node's clock": Fault(
         "lie: instance",
         {
@@ -92,7 +88,7 @@ FAULTS = {
     "doubt a rank that was counted": Fault(
         "waste", {"went_wrong(pod, wait) and not is_counted": "went_wrong(pod, wait)"}
     ),
-    "lose a queued job's pods": Fault("waste", {"job.beside(job.name, job.uid or seen.pod.job_key)": "job"}),
+    "lose a queued job's pods": Fault("waste", {"job.with_uid(job.uid or seen.pod.job_key)": "job"}),
 }
 
 

@@ -14,8 +14,8 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from airflow_ipu.lifecycle.plan import plan_to_sense, plan_workload
-from airflow_ipu.lifecycle.sweeps import DATABASE_KEY
+from airflow_ipu.lifecycle.records.sweeps import DATABASE_KEY
+from airflow_ipu.lifecycle.task.plan import plan_to_sense, plan_workload
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.workload import Workload
 from tests.simulation.airflow import Task
@@ -276,8 +276,8 @@ def simulating():
     def now():
         return current[0].clock.now
 
-    def client(source, patience):
-        return SimulatedClient(current[0], source, patience)
+    def client(source, retry_for):
+        return SimulatedClient(current[0], source, retry_for)
 
     def close_later(generator):
         if loop := asyncio._get_running_loop():

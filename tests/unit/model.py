@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 
 from airflow_ipu.kinds import IPU_JOB, POD, observe
-from airflow_ipu.lifecycle.records import JobRef
-from airflow_ipu.lifecycle.waits import OwnJobFinished
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.waits import OwnJobFinished
 
 T0 = 1_800_000_000
 

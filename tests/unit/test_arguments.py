@@ -23,8 +23,8 @@ from airflow_ipu import (
     Storage,
 )
 from airflow_ipu.integration.compat import AirflowSkipException
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.records import Failure, Outcome
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.sandbox.pod_setup import expand
 from airflow_ipu.spec.build import literal
 from airflow_ipu.spec.naming import Owner

@@ -11,7 +11,7 @@ from airflow_ipu import IPUDeleteOperator, IPUScaleOperator, IPUServeOperator, I
 from airflow_ipu.integration import compat, health
 from airflow_ipu.operators.deferring import why_not_deferred
 from airflow_ipu.operators.teardown import teardown_of
-from airflow_ipu.runtime.health import LONGEST_HOLD, Health, HealthWatch
+from airflow_ipu.runtime.task.health import LONGEST_HOLD, Health, HealthWatch
 from tests.simulation.clock import run_on_virtual_clock
 
 HEALTHY = Health(True, True, "beat")

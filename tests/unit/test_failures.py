@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from airflow_ipu.kinds.objects import seconds
-from airflow_ipu.lifecycle.budget import back_off
-from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.instances import first_to_fail
-from airflow_ipu.lifecycle.ownership import TaskFacts, is_orphan
-from airflow_ipu.lifecycle.records import Failure
-from airflow_ipu.lifecycle.rules import diagnose
-from airflow_ipu.lifecycle.verdict import Reached, assess
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.job.instances import first_to_fail
+from airflow_ipu.lifecycle.job.rules import diagnose
+from airflow_ipu.lifecycle.job.verdict import Reached, assess
+from airflow_ipu.lifecycle.records.outcome import Failure
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan
+from airflow_ipu.lifecycle.task.restarts import back_off
 from airflow_ipu.spec.naming import EXPIRES_ANNOTATION, OWNER_ANNOTATION, RETAINED_ANNOTATION, Owner
 from airflow_ipu.spec.options import FailureRule
 from tests.support import CONTRACT, needs_contract

@@ -7,12 +7,12 @@ from kubernetes.client import V1PodSpec
 
 from airflow_ipu.kinds import JOB
 from airflow_ipu.kinds.base import ContainerStatus, PodStatus
-from airflow_ipu.lifecycle import actions
-from airflow_ipu.lifecycle.history import history_from
-from airflow_ipu.lifecycle.ledger import Ledger
-from airflow_ipu.lifecycle.phases import advance
-from airflow_ipu.lifecycle.plan import plan_workload
-from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.job.history import history_from
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.task import actions
+from airflow_ipu.lifecycle.task.advance import advance
+from airflow_ipu.lifecycle.task.plan import plan_workload
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.schema import POD_SPEC
@@ -50,7 +50,7 @@ def test_a_gang_that_has_run_gets_the_whole_wait_when_it_queues_again(device_sec
     failure = Failure(code="turned_away", message="Only some workers have a node.")
     ended = Outcome(goal="finished", uid="uid", failure=failure, ipu_seconds=device_seconds)
     ledger = LEDGER.model_copy(update={"phase": "running", "job": job})
-    for event in (actions.WaitEnded(ended, None), actions.Prepared(job.beside("next", None), []), actions.Deleted([])):
+    for event in (actions.WaitEnded(ended, None), actions.Prepared(job.sibling("next", None), []), actions.Deleted([])):
         ledger = advance(ledger, event, plan, two_days_on).ledger
     assert (ledger.outcome is not None) == gives_up
 

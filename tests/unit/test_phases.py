@@ -2,13 +2,13 @@
 
 import pytest
 
-from airflow_ipu.lifecycle import actions
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.ledger import Ledger, begin_try
-from airflow_ipu.lifecycle.phases import advance
-from airflow_ipu.lifecycle.plan import plan_to_conclude, plan_workload
-from airflow_ipu.lifecycle.records import JobRef, Outcome
-from airflow_ipu.lifecycle.verdict import Pending, Reached, assess
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.job.verdict import Pending, Reached, assess
+from airflow_ipu.lifecycle.records.ledger import Ledger, begin_try
+from airflow_ipu.lifecycle.records.outcome import JobRef, Outcome
+from airflow_ipu.lifecycle.task import actions
+from airflow_ipu.lifecycle.task.advance import advance
+from airflow_ipu.lifecycle.task.plan import plan_to_conclude, plan_workload
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.workload import Workload

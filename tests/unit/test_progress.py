@@ -8,18 +8,19 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from airflow_ipu.admin.usage import as_csv, report
-from airflow_ipu.lifecycle import watchdog
-from airflow_ipu.lifecycle.activity import Activity
-from airflow_ipu.lifecycle.goodput import times_of
-from airflow_ipu.lifecycle.history import Cursor, history_from
-from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.metrics import MAX_POINTS, Metrics, numbers_in
-from airflow_ipu.lifecycle.output import LogReader
-from airflow_ipu.lifecycle.usage import JobUsage, Times, merged
-from airflow_ipu.lifecycle.verdict import Pending, assess
-from airflow_ipu.lifecycle.waits import ServiceReady
-from airflow_ipu.runtime.monitor import Monitor
-from airflow_ipu.runtime.story import TaskLog
+from airflow_ipu.lifecycle.job.history import Cursor, history_from
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.job.verdict import Pending, assess
+from airflow_ipu.lifecycle.logs.output import LogReader
+from airflow_ipu.lifecycle.progress import watchdog
+from airflow_ipu.lifecycle.progress.activity import Activity
+from airflow_ipu.lifecycle.progress.goodput import times_of
+from airflow_ipu.lifecycle.progress.metrics import MAX_POINTS, Metrics, numbers_in
+from airflow_ipu.lifecycle.records.usage import JobUsage, Times, merged
+from airflow_ipu.lifecycle.records.usage_days import Day, counted
+from airflow_ipu.lifecycle.records.waits import ServiceReady
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.progress.monitor import Monitor
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import Progress, RunOptions
 from airflow_ipu.spec.validation import InvalidSpec, validated
@@ -158,11 +159,20 @@ def test_several_looks_at_a_job_count_it_once(looks, seconds):
     assert [merged(each)["d"].device_seconds() for each in (looks, looks[::-1], looks * 2)] == [seconds] * 3
 
 
+def test_82_a_job_that_is_folded_again_counts_once():
+    early, late = look(50, (10, 4)), look(110, (80, 4), is_released=True)
+    day = Day()
+    for sample in (early, late, late, early):
+        day = Day.model_validate_json(day.including(counted([sample])).model_dump_json())
+    assert [job.row.device_seconds() for job in day.jobs()] == [400]
+
+
 def test_the_report_cuts_jobs_at_its_edges_and_keeps_text_from_becoming_a_formula():
     followed = look(
         7200, (0, 4), dag="-1+1", times=Times(split={"useful": 3600}, until=T0 + 7200), labels={"team": "a"}
     )
     jobs = [followed, look(7200, (0, 4)), look(7200, (0, 4), dag="gpu", accelerator="nvidia.com/gpu")]
+    jobs = list(counted(jobs))
     by_team = report(jobs, "c", T0 + 3600, T0 + 7200, "team", 16)
     assert [(line.group, line.hours, line.goodput, line.share_of_cluster) for line in by_team.totals] == [
         ("a", 4, 0.5, 0.25),

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from hypothesis import given, settings, strategies as st
 
-from airflow_ipu.lifecycle.actions import WaitEnded
-from airflow_ipu.lifecycle.history import History
-from airflow_ipu.lifecycle.instances import Instances
-from airflow_ipu.lifecycle.ledger import begin_try
-from airflow_ipu.lifecycle.phases import advance
-from airflow_ipu.lifecycle.plan import plan_workload
-from airflow_ipu.lifecycle.records import Failure, JobRef, Outcome
-from airflow_ipu.lifecycle.verdict import Pending, Reached, assess
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.job.verdict import Pending, Reached, assess
+from airflow_ipu.lifecycle.records.ledger import begin_try
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.task.actions import WaitEnded
+from airflow_ipu.lifecycle.task.advance import advance
+from airflow_ipu.lifecycle.task.plan import plan_workload
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.workload import Workload

@@ -6,16 +6,16 @@ import pytest
 
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.kinds.base import JobPhase, JobStatus
-from airflow_ipu.lifecycle.queue import Counts, Turn, places
-from airflow_ipu.lifecycle.tickets import Terms, Ticket
+from airflow_ipu.lifecycle.queue.order import Counts, Turn, places
+from airflow_ipu.lifecycle.queue.tickets import Request, Ticket
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, SERVICE_LABEL
 
 ONE_HELD = Counts(total=16, used=1, used_here=1)
 
 
 def ticket(name, priority, ipus):
-    terms = Terms(job=name, priority=priority, since=0, ipus=ipus, instances=1)
-    return Ticket(name, name, "1", terms, "waiting", None, None, 0, job(name))
+    request = Request(job=name, priority=priority, since=0, ipus=ipus, instances=1)
+    return Ticket(name, name, "1", request, "waiting", None, None, 0, job(name))
 
 
 def job(name="holder", **fields):

@@ -6,16 +6,16 @@ import random
 
 import pytest
 
-from airflow_ipu.lifecycle.history import Cursor
-from airflow_ipu.lifecycle.mpi import RankLines
-from airflow_ipu.lifecycle.output import INCOMPLETE, TOO_LONG, LogReader, result_in
+from airflow_ipu.lifecycle.job.history import Cursor
+from airflow_ipu.lifecycle.logs.mpi import RankLines
+from airflow_ipu.lifecycle.logs.output import INCOMPLETE, TOO_LONG, LogReader, result_in
 
 VALUE = json.dumps("".join(f"{number:04}" for number in range(150)))
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("airflow_ipu.lifecycle.mpi.SHORTEST_PIECE", 100)
+    monkeypatch.setattr("airflow_ipu.lifecycle.logs.mpi.SHORTEST_PIECE", 100)
 
 
 def mixed(dice, queues):

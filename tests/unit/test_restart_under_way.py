@@ -2,10 +2,10 @@
 
 import pytest
 
-from airflow_ipu.lifecycle.history import history_from
-from airflow_ipu.lifecycle.pending import Pending
-from airflow_ipu.lifecycle.verdict import assess
-from airflow_ipu.lifecycle.waits import JobGone
+from airflow_ipu.lifecycle.job.history import history_from
+from airflow_ipu.lifecycle.job.pending import Pending
+from airflow_ipu.lifecycle.job.verdict import assess
+from airflow_ipu.lifecycle.records.waits import JobGone
 from tests.unit import model
 
 LAUNCHER = {"launcher": {"command": ["poprun"]}}

@@ -10,9 +10,9 @@ from collections import Counter
 
 import pytest
 
-from airflow_ipu.lifecycle import batch
-from airflow_ipu.lifecycle.records import Outcome
-from airflow_ipu.lifecycle.waits import Batch
+from airflow_ipu.lifecycle.job import batch
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.records.waits import Batch
 from airflow_ipu.spec import function, shards
 from airflow_ipu.spec.shell import ShellCommand, passing_signals
 from airflow_ipu.spec.validation import InvalidSpec, validated

@@ -20,9 +20,9 @@ def test_metrics_reach_statsd():
 import airflow.settings
 from airflow_ipu.integration import telemetry
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.lifecycle.records import Outcome
+from airflow_ipu.lifecycle.records.outcome import Outcome
 outcome = Outcome(goal="finished", waited=2, ran=3, ipu_seconds=12, restarts=2)
-telemetry.record_job(Owner.nobody(), outcome, "infrastructure")
+telemetry.record_job(Owner.nobody(), outcome, Recovery.INFRA_RESTART)
 telemetry.record_reaped(4)
 """
     with socket.socket(type=socket.SOCK_DGRAM) as server:

@@ -5,21 +5,28 @@ import json
 from collections import Counter
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from airflow_ipu.integration import internals, logs
-from airflow_ipu.lifecycle.history import History, PodRun
-from airflow_ipu.lifecycle.records import JobRef, Outcome
-from airflow_ipu.lifecycle.transcript import Line, Recorder, Transcript
-from airflow_ipu.runtime.batching import Batcher
-from airflow_ipu.runtime.saver import HistorySaver
-from airflow_ipu.runtime.store import Store
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.logs.transcript import Line, Recorder, Transcript
+from airflow_ipu.lifecycle.records.outcome import JobRef, Outcome
+from airflow_ipu.lifecycle.records.waits import JobFinished
+from airflow_ipu.runtime.logs.batching import Batcher
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.outcomes import Outcomes
+from airflow_ipu.runtime.records.saver import HistorySaver
+from airflow_ipu.runtime.records.store import Store
+from airflow_ipu.runtime.task import deferral
 from airflow_ipu.spec.naming import Owner
 from tests.memory import MemoryAirflow
 from tests.simulation.clock import run_on_virtual_clock
 
 TI = SimpleNamespace(id="try", try_number=1)
+
+JOB = JobRef(conn_id="c", namespace="n", uid="job")
 
 
 @pytest.fixture
@@ -35,18 +42,18 @@ def saved(lines, every=1000):
 
     async def record():
         for start in range(0, len(lines), every):
-            history = await store.load_history(JobRef(conn_id="c", namespace="n"))
+            history = await store.histories.load(JobRef(conn_id="c", namespace="n"))
             recorder = Recorder(history.transcript or Transcript(try_id=TI.id))
             for number, line in enumerate(lines[start : start + every], start):
                 recorder.add(100 + number, line)
-            await store.save_history(history, recorder)
+            await store.histories.save(history, recorder)
 
     asyncio.run(record())
     return store
 
 
 def copied(store, ti=TI):
-    return [line.text for line in logs.missing_lines(*asyncio.run(store.transcript()), {"ti": ti})]
+    return [line.text for line in logs.missing_lines(*asyncio.run(store.histories.transcript()), {"ti": ti})]
 
 
 def leave_on_disk(folder, text, at=200):
@@ -84,7 +91,7 @@ def test_46_two_mebibytes_are_kept_whole_and_of_more_both_ends(folder, count, ev
     assert (kept[:10486], kept[-10486:]) == (lines[:10486], lines[-10486:])
     assert notices == ([] if count * 100 <= 2**21 else [f"[{count - len(kept):,}"])
     assert len(store.airflow.places["xcom"]) <= 9
-    asyncio.run(store.remove_parts(with_transcript=True))
+    asyncio.run(store.histories.remove_parts(with_transcript=True))
     assert [len(text) < 100 for text in store.airflow.places["xcom"].values()] == [True]
 
 
@@ -124,16 +131,16 @@ def test_56_a_large_result_is_stored_once_and_is_in_no_event():
     )
 
     async def fail_over_and_finish():
-        await store.save_history(history)
+        await store.histories.save(history)
         successor = Store(store.airflow, store.task)
-        await successor.save_history(
-            loaded := await successor.load_history(JobRef(conn_id="c", namespace="n", uid="job"))
-        )
+        await successor.histories.save(loaded := await successor.histories.load(JOB))
         assert (loaded.pods["pod"].logged_result, sum(size > 2**20 for size in sizes)) == (result, 1)
-        event = await successor.for_event(outcome := Outcome(goal="finished", results=[result]))
-        assert (len(event.brief_json()) < 500, await store.from_event(event)) == (True, outcome)
-        assert (await store.from_event(event)).failure
-        await store.remove_parts(with_transcript=True)
+        outcome, wait = Outcome(goal="finished", uid="job", results=[result]), JobFinished(job=JOB, since=0)
+        with mock.patch.object(deferral, "follow", return_value=outcome):
+            event = await deferral.Deferral(wait, successor, TaskLog()).run(None)
+        saved_outcome = await Outcomes(store.airflow, store.task, is_sensors=True).load(event["job_uid"])
+        assert (len(json.dumps(event)) < 500, saved_outcome) == (True, outcome)
+        await store.histories.remove_parts(with_transcript=True)
 
     asyncio.run(fail_over_and_finish())
     assert list(store.airflow.places["xcom"]) == ["ipu_history"]

@@ -1,0 +1,81 @@
+"""Keeps the jobs' usage records true to the cluster, and folds those of jobs that have gone into days."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from airflow_ipu.admin.reaper import Finding, Reaper
+from airflow_ipu.admin.usage import LONGEST_REPORT
+from airflow_ipu.admin.variables import Variables
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX, Counted, Day, counted, day_key
+from airflow_ipu.runtime.records.usage import sample_of, with_sample
+
+# In one sweep, since each costs a request.
+MOST_SAMPLES = 20
+# The record of a job whose end nothing has seen is folded after this long. If the job is still there, it gets another.
+STALE_SECONDS = 30 * 86400
+
+
+def job_records(variables: Variables) -> list[JobUsage]:
+    return [record for text in variables.values(JOB_PREFIX).values() if (record := read(JobUsage, text))]
+
+
+def record(variables: Variables, sample: JobUsage | None) -> None:
+    if sample and sample.owner:
+        variables.change(JOB_PREFIX + sample.uid, lambda text: with_sample(text, sample))
+
+
+async def bring_up_to_date(
+    variables: Variables, reaper: Reaper, records: Iterable[JobUsage], found: Collection[Finding], last_swept_at: float
+) -> None:
+    """For jobs that were deleted or scaled by hand, or that nothing follows. `records` were read before `found`."""
+    place = (reaper.place.conn_id, reaper.place.namespace)
+    known = {each.uid: each for each in records if (each.conn_id, each.namespace) == place and not each.is_released}
+    jobs = {finding.status.uid: finding for finding in found if finding.owner and not finding.ticket}
+    for uid, gone in known.items():
+        if uid not in jobs and gone.owner and gone.owner.installation == reaper.installation:
+            record(variables, gone.released(max(gone.seen_at, last_swept_at)))
+    changed = [finding for uid, finding in jobs.items() if _devices_in(known.get(uid)) != _devices_of(finding.status)]
+    for finding in random.sample(changed, min(len(changed), MOST_SAMPLES)):
+        sample = await sample_of(reaper.cluster, finding.job, finding.status)
+        if _devices_in(sample) != _devices_in(known.get(sample.uid)) or (sample.is_released and sample.uid in known):
+            record(variables, sample)
+
+
+def _devices_in(usage: JobUsage | None) -> int:
+    return usage.sizes[-1].devices if usage and usage.sizes and not usage.is_released else 0
+
+
+def _devices_of(job: JobStatus) -> int:
+    """As far as the job's own status shows."""
+    has_them = job.admitted if job.kind.uses_partitions else not (job.ended or job.is_suspended)
+    return job.devices * job.instances if has_them and not job.deleting_since else 0
+
+
+def fold(variables: Variables) -> None:
+    """A record is removed only after its day holds it, and only if it is unchanged. So this may die anywhere."""
+    texts = variables.values(JOB_PREFIX)
+    records = {key: read(JobUsage, text) for key, text in texts.items()}
+    stale_at = time.time() - STALE_SECONDS
+    over = {key: each for key, each in records.items() if each and (each.is_released or each.seen_at < stale_at)}
+    add_to_days(variables, counted(over.values()))
+    for key in over:
+        variables.change(key, lambda text: None if text == texts[key] else text)  # noqa: B023
+    oldest = day_key(time.time() - LONGEST_REPORT)
+    for key in variables.keys(DAY_PREFIX):
+        if key < oldest:
+            variables.change(key, lambda _: None)
+
+
+def add_to_days(variables: Variables, jobs: Iterable[Counted]) -> None:
+    days: dict[str, list[Counted]] = defaultdict(list)
+    for job in jobs:
+        days[day_key(job.row.seen_at)].append(job)
+    for key, its_jobs in days.items():
+        variables.change(key, lambda text: (read(Day, text) or Day()).including(its_jobs).model_dump_json())  # noqa: B023

@@ -1,0 +1,48 @@
+"""Looks after the provider's Variables, for the reaper."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Protocol
+
+from airflow_ipu.admin.reaper import LookUp
+from airflow_ipu.lifecycle.task.ownership import ENDED
+from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
+from airflow_ipu.runtime.records.store import STATE_PREFIX
+from airflow_ipu.spec.naming import TaskRef
+
+
+class Variables(Protocol):
+    """Airflow's. Each call raises if Airflow does not answer."""
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+    def values(self, prefix: str) -> dict[str, str]: ...
+
+    def get(self, key: str) -> str | None: ...
+
+    def change(self, key: str, changed: Callable[[str | None], str | None]) -> None:
+        """Stores what `changed` makes of the value, where None stands for no Variable. It may be called again."""
+
+
+def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:
+    """Removes the Variables of tasks that have ended, or no longer exist. Returns a line for each."""
+    tasks, versions = {}, {}
+    for key in [*variables.keys(OUTCOME_PREFIX), *variables.keys(STATE_PREFIX)]:
+        text = variables.get(key)
+        try:
+            record = json.loads(text or "")
+            tasks[key] = TaskRef.model_validate(record.get("task") or record.get("owner"))
+        except (ValueError, AttributeError):
+            continue  # The first release did not name the task in an outcome.
+        versions[key] = hash(text)
+    facts, verb = look_up(list(tasks.values())), "Would remove" if dry_run else "Removed"
+    lines = []
+    for key, task in tasks.items():
+        if task.key not in facts or facts[task.key].state in ENDED:
+            if not dry_run:
+                # A clear may have begun a new try meanwhile.
+                variables.change(key, lambda text: None if hash(text) == versions[key] else text)  # noqa: B023
+            lines.append(f"{verb} the Variable {key}: its task has ended")
+    return lines

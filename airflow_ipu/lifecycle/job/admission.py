@@ -1,0 +1,113 @@
+"""The verdict on a job that does not run yet: it waits for its devices, or for its pods to start or stop."""
+
+from __future__ import annotations
+
+from airflow_ipu.kinds.base import JobPhase, JobStatus
+from airflow_ipu.kinds.objects import STOP_SLACK
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.job.instances import Instance, Instances
+from airflow_ipu.lifecycle.job.pending import SHORT_GRACE, Pending, Verdict, within
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.outcome import Failure, Stage
+from airflow_ipu.lifecycle.records.waits import JobWait
+from airflow_ipu.spec import delivery
+
+
+def suspended(job: JobStatus, history: History, wait: JobWait, now: float) -> Verdict | None:
+    if not job.is_suspended:
+        return None
+    since = max([wait.since, *(pod.ended_at or now for pod in history.pods.values())])
+    reason = "Preempted, and waiting to be resumed" if history.pods else "Waiting for its queue to admit it"
+    message = f"After {{limit}}, {wait.job} is still suspended. Is Kueue installed, and has its queue room?"
+    return within(Pending("waiting", reason), since, wait.timeouts.partition, now, "partition_timeout", message)
+
+
+def waiting_for_nodes(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict | None:
+    """Where each pod holds its own devices, a pod without a node is in the queue, and not slow to start."""
+    job, timeouts, unplaced = instances.job, wait.timeouts, [pod for pod in instances.live if not pod.scheduled_at]
+    if job.kind.uses_partitions or job.kind.evictable:
+        return None
+    if stuck := starting_of([pod for pod in instances.live if pod.is_stuck], 0, wait, now):
+        return stuck
+    if not instances.latest and history.refusal and "quota" not in history.refusal:
+        message = f"After {{limit}}, the pods of {wait.job} cannot be made: {history.refusal}"
+        pending = Pending("waiting", f"Its pods cannot be made: {history.refusal}")
+        # No pod is tried for a job that is suspended.
+        since = max(job.created_at, job.suspension_changed_at or 0)
+        return within(pending, since, timeouts.pod_error, now, "start_timeout", message)
+    with_nodes = [each for each in instances if _pods_with_nodes(each) >= job.workers]
+    if len(with_nodes) == len(instances) or job.ended or not (unplaced or history.refusal or instances.latest):
+        return None
+    why = next(filter(None, (pod.message for pod in unplaced)), history.refusal).rstrip(".")
+    why = why and f": {why}"
+    pending = Pending("waiting", f"Waiting for {job.kind.waits_for}{why}")
+    if any(not pod.ended for each in with_nodes for pod in each.latest):
+        return starting_of([pod for pod in instances.live if pod.scheduled_at], 0, wait, now) or pending
+    since = max([wait.since, *(pod.ended_at or 0 for pod in history.pods.values())])
+    message = f"After {{limit}}, {wait.job} is still waiting for {job.kind.waits_for}{why}."
+    verdict = within(pending, since, timeouts.partition, now, "partition_timeout", message)
+    placed = [pod.scheduled_at for pod in instances.live if pod.scheduled_at and not pod.preempted]
+    if isinstance(verdict, Pending) and placed:
+        message = f"After {{limit}}, only {len(placed)} of the {job.workers} workers of {wait.job} have a node{why}."
+        return within(verdict, min(placed), timeouts.gang, now, "turned_away", message)
+    return verdict
+
+
+def _pods_with_nodes(instance: Instance) -> int:
+    return sum(bool(pod.scheduled_at) for pod in instance.latest if not pod.preempted)
+
+
+def before_admission(job: JobStatus, history: History, wait: JobWait, now: float) -> Verdict | None:
+    if history.admitted_at:
+        return None
+    if job.phase is JobPhase.UNANSWERED:
+        message = f"Nothing has answered {wait.job} in {{limit}}. {job.kind.controller_hint}"
+        return within(
+            Pending("submitted"), job.created_at, wait.timeouts.controller, now, "controller_timeout", message
+        )
+    why = f": {job.message.rstrip('.')}" if job.message else ""
+    pending = Pending("waiting", f"Waiting for {job.kind.waits_for}{why}")
+    message = f"After {{limit}}, {wait.job} is still waiting for {job.kind.waits_for}{why}."
+    verdict = within(pending, wait.since, wait.timeouts.partition, now, "partition_timeout", message)
+    if isinstance(verdict, Pending) and job.ended:
+        limit = min(wait.timeouts.restart_grace * 2 ** _requeues(wait), SHORT_GRACE)
+    elif isinstance(verdict, Pending) and job.phase is JobPhase.UNKNOWN and isinstance(wait, waits.OwnerWait):
+        # It may mean "failed" or "on its way". The job's own task can queue it again, and waits longer each time.
+        limit = wait.timeouts.restart_grace * 2 ** _requeues(wait)
+    else:
+        return verdict
+    message = f"{wait.job} is {job.status_text} without ever having had a partition{why}."
+    return within(verdict, history.status_since, limit, now, "turned_away", message)
+
+
+def _requeues(wait: JobWait) -> int:
+    return min(wait.requeues, 10) if isinstance(wait, waits.OwnerWait) else 0
+
+
+def stopping_of(pods: list[PodRun], stage: Stage) -> Pending | None:
+    due = [pod.stop_due_at for pod in pods if pod.stop_due_at]
+    return Pending(stage, until=min(due) + STOP_SLACK) if due else None
+
+
+def starting_of(pods: list[PodRun], since: float, wait: JobWait, now: float) -> Verdict | None:
+    """`since`: no pod could have started earlier."""
+    waiting = [pod for pod in pods if pod.started_at is None]
+    if not waiting:
+        return None
+    pod = min(waiting, key=lambda pod: (not pod.is_stuck, not (pod.message or pod.obstacle), pod.created_at))
+    reason, detail = pod.obstacle or (pod.reason, pod.message)
+    if pod.init_container:
+        detail = f"Its init container {pod.init_container} is running"
+    why = ": ".join(filter(None, (reason, detail))).rstrip(".")
+    if "subPath" in detail:
+        why += '. If storage is on NFS that denies root, use Storage(folders_made_by="pod")'
+    pending = Pending("starting", f"Pod {pod.name} has not started: {why}" if detail else "")
+    if pod.init_container == delivery.INIT_CONTAINER:
+        pending = Pending("starting", "Preparing the code")
+    message = f"After {{limit}}, pod {pod.name} has not started. {why}"
+    verdict = within(pending, max(pod.created_at, since), wait.timeouts.pod_start, now, "start_timeout", message)
+    if isinstance(verdict, Pending) and pod.stuck_at and pod.is_stuck:
+        verdict = within(verdict, pod.stuck_at, wait.timeouts.pod_error, now, "start_timeout", message)
+    if isinstance(verdict, Failure):
+        return verdict.model_copy(update={"pod": pod.name, "reason": reason})
+    return verdict

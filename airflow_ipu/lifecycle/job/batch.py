@@ -1,0 +1,68 @@
+"""What the report of a sharded job means for its task."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.logs.output import as_text
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
+from airflow_ipu.lifecycle.records.waits import Batch, RunWait
+from airflow_ipu.spec.naming import BATCH_ANNOTATION
+
+# How a batch can be stopped early.
+ENDINGS = {
+    "error": Failure(code="bad_result", action="fail", message=""),
+    "fail": Failure(code="job_failed", action="fail", message=""),
+    "skip": Failure(code="job_failed", action="skip", message=""),
+}
+
+
+def recognise(job: JobStatus, wait: RunWait) -> None:
+    """Only a job's own task knows beforehand that it is a batch. Any other follower learns it from the job."""
+    if wait.batch is None and BATCH_ANNOTATION in job.metadata:
+        wait.batch = Batch.model_validate_json(job.metadata[BATCH_ANNOTATION])
+        wait.logs = "scan" if wait.logs == "off" else wait.logs
+
+
+def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> None:
+    """Gives the outcome a result for each shard, or a failure. Any instance's report covers them all."""
+    report = next((each for text in reports if _is_report(each := json.loads(text or "null"), batch)), None)
+    if report is None:
+        message = (
+            "The job has ended, but its report on the shards was not read. Those that are done will not run again."
+        )
+        outcome.failure = Failure(code="job_failed", action="restart", reason="NoReport", message=message)
+    elif ending := next((name for name in ENDINGS if name in report), None):
+        outcome.failure = ENDINGS[ending].model_copy(update={"message": str(report[ending])})
+    elif len(failed := [index for index, slot in enumerate(report["slots"]) if not slot]) > batch.max_failed:
+        outcome.failure = _failure(report["failures"], len(failed), batch)
+    else:
+        outcome.results = [json.dumps(slot[0]) if slot else None for slot in report["slots"]]
+
+
+def _is_report(value: Any, batch: Batch) -> bool:
+    """A shard's own ::ipu-result:: line may be the last that was read."""
+    if not isinstance(value, dict) or value.get("shards") != batch.count:
+        return False
+    return bool(value.keys() & ENDINGS.keys()) or (
+        isinstance(slots := value.get("slots"), list) and len(slots) == batch.count
+    )
+
+
+def _failure(described: list[dict[str, Any]], count: int, batch: Batch) -> Failure:
+    def words(shard: dict[str, Any]) -> str:
+        why = shard.get("why") or f"exit code {shard['exit_code']}"
+        return f"{shard['name']}, after {shard['attempts']} attempt{'s' * (shard['attempts'] > 1)}: {why}"
+
+    more = f"; and {count - len(described):,} more" * (count > len(described))
+    allowed = f", and max_failed_shards is {batch.max_failed}" * (batch.max_failed > 0)
+    return Failure(
+        code="shards_failed",
+        message=f"{count:,} of {batch.count:,} shards failed{allowed}: {'; '.join(map(words, described))}{more}.",
+        exit_code=described[0].get("exit_code"),
+        last_lines=[as_text(line) for line in described[0].get("last_lines", ())],
+        may_be_kept=True,
+    )

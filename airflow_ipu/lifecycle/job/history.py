@@ -1,0 +1,311 @@
+"""What has been seen of one job. Pods come and go, so their ends are remembered here. A stored format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pydantic import Field
+
+from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES, ContainerStatus, JobStatus, Obstacle, PodStatus
+from airflow_ipu.kinds.objects import STOP_SLACK
+from airflow_ipu.lifecycle.logs.transcript import Transcript
+from airflow_ipu.lifecycle.progress.activity import Activity
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics
+from airflow_ipu.lifecycle.records.older_formats import role_in_format_1
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Moment
+from airflow_ipu.lifecycle.records.stored import Stored, compact_record, stored_as
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.spec.masking import masked, masked_result
+
+STARTING = ("", "ContainerCreating", "PodInitializing")
+STUCK_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+# What the scheduler says of a claim that does not exist.
+NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
+
+
+@compact_record
+class Cursor:
+    """A place in a pod's log: the newest timestamp read, and how many lines carried it."""
+
+    stamp: str = ""
+    count: int = 0
+    # How many bytes have been seen of the next line, which has no newline yet.
+    unfinished: int = 0
+
+
+@compact_record
+class PodRun:
+    name: str
+    uid: str
+    created_at: float
+    # Its role, as far as the kind can tell it. A launcher's workers only sleep, so their exits decide nothing.
+    instance: int | None = None
+    worker: int | None = None
+    decides: bool
+    container: str = ""
+    # Another container than the one whose log is shown, if the pod's state is that one's.
+    blocking_container: str = stored_as("held_by", "blocking_container", "")
+    labelled: bool = False
+    node: str = ""
+    scheduled_at: float | None = None
+    started_at: float | None = None
+    stuck_at: float | None = None
+    # The one that is running.
+    init_container: str = ""
+    # What its events say is in its way. It is not saved, since nothing would be saved when it clears.
+    obstacle: Obstacle | None = Field(default=None, exclude=True)
+    ready: bool = False
+    restarts_in_place: int = 0
+    exit_code: int | None = None
+    reason: str = ""
+    message: str = ""
+    message_limit: int = MAX_MESSAGE_BYTES
+    disruption: str = ""
+    stop_asked_at: float | None = None
+    stop_due_at: float | None = None
+    ended_at: float | None = None
+    # Stopped from outside before it had finished, whatever its exit code.
+    cut_short: bool = False
+    # Stopped because its job was suspended, which is neither a failure nor an attempt spent.
+    preempted: bool = False
+    # A kubelet that evicts a pod for passing its own disk limit may report a plain exit. Only an event then tells.
+    eviction_unchecked: bool = False
+    gone: bool = False
+    # For a pod that vanished: the kubelet's events go back to its start, and none says that it was stopped.
+    was_left_alone: bool = False
+    # When we first saw it in trouble, which orders failures within one second.
+    noticed_at: float | None = None
+    cause: Failure | None = None
+    cursor: Cursor = Field(default_factory=Cursor)
+    log_read: bool = False
+    logged_result: str | None = None
+    activity: Activity = Field(default_factory=Activity)
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended and self.exit_code == 0 and not self.cut_short
+
+    @property
+    def is_stuck(self) -> bool:
+        """It cannot start until someone mends its image, a Secret or a volume."""
+        cannot_mount = self.obstacle is not None and self.obstacle.reason == "FailedMount"
+        return self.reason in STUCK_REASONS or cannot_mount or NO_SUCH_CLAIM.search(self.message) is not None
+
+    @property
+    def waits_silently(self) -> bool:
+        """Its status gives no reason why it has not started, though its events may."""
+        has_begun = self.started_at or self.init_container or self.ended or self.exit_code is not None
+        return not (has_begun or self.message) and self.reason in STARTING
+
+    @property
+    def vanished(self) -> bool:
+        """Gone while nobody watched, with nothing to tell how it ended."""
+        return self.reason == "Vanished"
+
+
+class ProgressSummary(Stored):
+    """How far a running job has got."""
+
+    uid: str | None = None
+    step: float | None = None
+    total: float | None = None
+    # When it should reach the total, at the pace of its newest attempt.
+    due_at: float | None = None
+    silent_since: float | None = None
+
+
+class History(Stored):
+    uid: str | None = None
+    # Set for a job that waited its turn, whose task knows it only by name.
+    job_name: str | None = None
+    pods: dict[str, PodRun] = {}
+    completed_at: float | None = None
+    admitted_at: float | None = stored_as("partition_at", "admitted_at", None)
+    status_text: str = stored_as("word", "status_text", "")
+    # Why its controller cannot make its pods, from the job's events.
+    refusal: str = ""
+    status_since: float = stored_as("word_at", "status_since", 0)
+    timeline: list[Moment] = stored_as("story", "timeline", [])
+    # As of the newest attempt in the timeline.
+    restarts: int = 0
+    told: list[str] = []
+    metrics: Metrics | None = None
+    # The step at which the job is done, if the task gave one.
+    total: float | None = None
+    pattern_is_too_slow: bool = False
+    # Set once the job has been silent for long enough to say so.
+    silent_since: float | None = None
+    # As of the last change. It is stored in the job's usage record, and not here.
+    usage: JobUsage | None = Field(default=None, exclude=True)
+    # It covers all the jobs of one try. It is kept here so that it is saved in one write with the logs' cursors.
+    transcript: Transcript | None = None
+
+    def is_of(self, job: JobRef) -> bool:
+        return self.uid == job.uid if self.uid and job.uid else self.job_name == job.name
+
+    @property
+    def progress(self) -> ProgressSummary:
+        last = self.metrics.last if self.metrics else {}
+        step, total, due_at = last.get(STEP), self.total or last.get(TOTAL), None
+        running = (pod.activity for pod in self.pods.values() if not pod.ended)
+        if total and (activity := max(running, key=lambda each: each.advances, default=None)):
+            due_at = activity.reaches(total)
+        return ProgressSummary(uid=self.uid, step=step, total=total, due_at=due_at, silent_since=self.silent_since)
+
+    def see_job(self, job: JobStatus, now: float) -> None:
+        self.uid, self.completed_at = job.uid, job.finished_at
+        written_at = min(now, job.status_written_at or now)
+        if job.admitted and self.admitted_at is None:
+            self.admitted_at = written_at
+        if job.status_text != self.status_text or not self.status_since:
+            self.status_text, self.status_since = job.status_text, written_at
+        for run in self.pods.values():
+            if run.instance is None and run.worker is None:
+                run.instance, run.worker = role_in_format_1(run.name, run.container, run.decides, job)
+
+    def see_pod(self, pod: PodStatus, job: JobStatus, now: float) -> None:
+        if pod.uid not in self.pods:
+            instance, worker = job.kind.role_of(pod, job)
+            decides = job.launcher_command is None or worker is None
+            self.pods[pod.uid] = PodRun(
+                name=pod.name, uid=pod.uid, created_at=pod.created_at, instance=instance, worker=worker, decides=decides
+            )
+        run = self.pods[pod.uid]
+        run.node, run.scheduled_at = pod.node or run.node, run.scheduled_at or pod.scheduled_at
+        if pod.scheduled_at and (admitted_at := self._admission_by(run, job)):
+            self.admitted_at = min(self.admitted_at or now, admitted_at)
+        if run.vanished:
+            run.ended_at, run.gone, run.cause, run.log_read = None, False, None, False
+        # What is done to a pod after its end does not change how it ended, or when.
+        if not run.ended:
+            main = _see_containers(run, pod, job, now)
+            _see_stop(run, pod, main)
+            if _has_ended(pod, main, job):
+                run.ended_at = min(now, main.finished_at or run.stop_asked_at or pod.status_written_at or now)
+                run.cut_short |= pod.phase == "Failed" and bool(pod.reason)
+                run.eviction_unchecked = pod.has_disk_limit and not run.cut_short
+            if run.ended or run.stop_asked_at:
+                run.noticed_at = run.noticed_at or now
+
+    def _admission_by(self, run: PodRun, job: JobStatus) -> float | None:
+        """A partition comes before its pods. Devices on nodes are had once each of an instance's pods has a node."""
+        if job.kind.uses_partitions:
+            return run.scheduled_at
+        peers = (pod for pod in self.pods.values() if pod.instance == run.instance and not pod.preempted)
+        times = {pod.worker: pod.scheduled_at for pod in peers if pod.scheduled_at}
+        return max(times.values()) if len(times) == job.workers else None
+
+    def see_suspension(self, job: JobStatus) -> None:
+        changed_at = job.suspension_changed_at or 0
+        for run in self.pods.values() if job.is_suspended or changed_at else ():
+            # A pod that vanished tells no time, but the job was resumed after it had been made.
+            stopped_at = None
+            if run.cut_short or run.vanished:
+                stopped_at = run.stop_asked_at or (run.created_at + 1)
+            was_in_time = stopped_at is not None and (job.is_suspended or stopped_at <= changed_at)
+            run.preempted |= was_in_time or (job.is_suspended and not run.ended)
+            # Pods and jobs have separate watches, so a resumed job's pod may be seen before the resumption.
+            if run.preempted and not job.is_suspended and not run.stop_asked_at and (run.succeeded or not run.ended):
+                run.preempted = False
+                self.admitted_at = self.admitted_at or self._admission_by(run, job)
+
+    def see_obstacle(self, uid: str, obstacle: Obstacle | None, now: float) -> None:
+        run = self.pods[uid]
+        if run.waits_silently:
+            run.obstacle = obstacle
+            run.stuck_at = (run.stuck_at or now) if run.is_stuck else None
+
+    def see_eviction(self, uid: str, message: str | None) -> None:
+        """`message` is that of the pod's Evicted event, if it has one."""
+        run = self.pods[uid]
+        run.eviction_unchecked = False
+        if message is not None:
+            run.cut_short, run.reason, run.message = True, "Evicted", message
+
+    def see_deleted(self, uid: str, now: float) -> None:
+        """We saw the deletion itself, so a pod that had not ended by then was cut short."""
+        self.pods[uid].cut_short |= not self.pods[uid].ended
+        self.see_absent(uid, now)
+
+    def see_absent(self, uid: str, now: float) -> None:
+        run = self.pods[uid]
+        run.gone, run.ready = True, False
+        if not run.ended:
+            run.cut_short |= run.stop_asked_at is not None
+            run.ended_at, run.reason = run.stop_asked_at or now, "" if run.cut_short else "Vanished"
+            run.noticed_at = run.noticed_at or now
+
+    def see_time(self, now: float) -> None:
+        for run in self.pods.values():
+            if not run.ended and run.stop_due_at is not None and now >= run.stop_due_at + STOP_SLACK:
+                run.ended_at, run.cut_short = run.stop_due_at, True
+
+
+def history_from(job: JobStatus, pods: Iterable[PodStatus], now: float) -> History:
+    """Of a job that is looked at only once."""
+    history = History()
+    history.see_job(job, now)
+    for pod in pods:
+        history.see_pod(pod, job, now)
+    history.see_suspension(job)
+    return history
+
+
+def _see_containers(run: PodRun, pod: PodStatus, job: JobStatus, now: float) -> ContainerStatus:
+    """Returns the container whose state is the pod's."""
+    # The job's own container, wherever a webhook has put its sidecars.
+    own = max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.containers[0]))
+    logged = pod.unfinished_init or own
+    main = pod.unfinished_init or _furthest_behind(own, pod, job)
+    run.container, run.blocking_container = logged.name, "" if main.name == logged.name else main.name
+    if not pod.unfinished_init:
+        run.started_at = main.started_at and min(run.started_at or now, main.started_at)
+    run.labelled, run.ready = pod.labelled, pod.ready and main.running and pod.stop_due_at is None
+    # A kubelet also counts a restart of a container that it has merely lost track of.
+    if pod.restarts_in_place and main.restarts > run.restarts_in_place:
+        run.restarts_in_place, run.activity = main.restarts, Activity(heard_at=now, advanced_at=now)
+    run.activity.bound_lag(main.clock_lag)
+    run.exit_code, run.reason = main.exit_code, pod.reason or main.reason
+    if main.exit_code == 0 and not pod.reason:
+        run.message = masked_result(main.message, job.secrets)
+    else:
+        run.message = masked((pod.reason and pod.message) or main.message or pod.message, job.secrets)
+    run.message_limit, run.init_container = pod.message_limit, main.name if pod.unfinished_init and main.running else ""
+    if run.obstacle and not run.waits_silently:
+        run.obstacle, run.stuck_at = None, None
+    run.stuck_at = run.stuck_at or (now if run.is_stuck else None)
+    return main
+
+
+def _furthest_behind(own: ContainerStatus, pod: PodStatus, job: JobStatus) -> ContainerStatus:
+    """Of the containers that must finish: one that failed, or has not started, or runs; or else `own`, ending last."""
+    working = [own, *(each for each in pod.containers if each.name in job.containers[1:])]
+    if all(each.exit_code == 0 for each in working):
+        return replace(own, finished_at=max(each.finished_at or 0 for each in working))
+    return min(working, key=lambda each: (not each.exit_code, each.exit_code == 0, each.running))
+
+
+def _see_stop(run: PodRun, pod: PodStatus, main: ContainerStatus) -> None:
+    # A disruption can be called off, but a deletion cannot; and its timestamp moves as the grace period is cut.
+    earlier = run.stop_asked_at if run.stop_due_at else None
+    run.stop_asked_at = min(filter(None, (earlier, pod.stop_asked_at)), default=None)
+    run.stop_due_at, run.disruption = pod.stop_due_at, pod.disruption
+    # A pod that was seen running once asked to stop needs no clock. A tie counts too: better a restart than a lie.
+    ran_on = run.cut_short or main.exit_code is None
+    run.cut_short = run.stop_asked_at is not None and (ran_on or run.stop_asked_at <= (main.finished_at or 0))
+
+
+def _has_ended(pod: PodStatus, main: ContainerStatus, job: JobStatus) -> bool:
+    if pod.phase in ("Succeeded", "Failed"):
+        return True
+    if pod.restarts_in_place:
+        return main.exit_code == 0 or (main.exit_code is not None and main.restarts >= max(job.policy.limit, 3))
+    # A kubelet that evicts a pod reports the exits first, and only with the phase that it caused them.
+    phase_is_due = all(each.exit_code is not None for each in pod.containers) and not pod.stop_asked_at
+    return main.exit_code is not None and not phase_is_due

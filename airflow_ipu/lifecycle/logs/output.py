@@ -1,0 +1,165 @@
+"""A job's output: from a log stream's bytes to readable lines, each once, and its result."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES
+from airflow_ipu.lifecycle.job.history import Cursor, PodRun
+from airflow_ipu.spec.masking import masked, masked_result
+
+RESULT_MARK = b"::ipu-result::"
+MAX_LOGGED_RESULT = 1024 * 1024
+MAX_SHOWN = 8192
+# Marks the place where a line has lost some of its bytes. It is never valid in JSON, and is not shown.
+DAMAGE = b"\0\x1a\0"
+# What a pod's logged result may be, besides JSON.
+TOO_LONG = "\0too long"
+INCOMPLETE = "\0incomplete"
+
+# Under MPI, a line may hold the results of several ranks.
+_HEAD = 4 * MAX_LOGGED_RESULT + 65536
+_NEWEST_BYTES = 128 * 1024
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
+_RESULT = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *" + RESULT_MARK)
+_TAG = re.compile(rb"\]<std(?:out|err)>:")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_FOLDING = re.compile(r"(::(?:end)?group:)(:)|(##\[(?:end)?group)(\])")
+
+
+class LogReader:
+    """Reads one response of `pods/log`, skipping what an earlier one gave. Memory is bounded."""
+
+    def __init__(self, cursor: Cursor, on_output: Callable[[str, bytes], None] = lambda stamp, text: None) -> None:
+        """`on_output` gets each piece of text that is new, at once. Only a line's first piece has a timestamp."""
+        self.cursor, self._on_output = cursor, on_output
+        self._to_skip = cursor.count
+        self._replaying = bool(cursor.stamp)
+        self._partial, self._length = bytearray(), 0
+        self.first_stamp: str | None = None
+        self.has_had_bytes = False
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.first_stamp or _STAMP.match(self._partial))
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        *whole, rest = chunk.split(b"\n")
+        for part in whole:
+            self._append(part)
+            yield from self.flush()
+        self._append(rest)
+        match = _STAMP.match(self._partial) if self._length > self.cursor.unfinished else None
+        if match and not self._is_replayed(stamp := _stamp_in(match)):
+            self._on_output("" if self.cursor.unfinished else stamp, self._take_new(self._partial, match.end()))
+
+    def flush(self) -> Iterator[bytes]:
+        """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
+        line, self._partial = bytes(self._partial), bytearray()
+        # The kubelet's own complaints have no timestamp.
+        if (match := _STAMP.match(line)) and self._count(stamp := _stamp_in(match)):
+            self._on_output("" if self.cursor.unfinished else stamp, self._take_new(line, match.end()).rstrip(b"\r"))
+            self.cursor.unfinished = self._length = 0
+            yield line[match.end() :]
+        self._length = 0
+
+    def _append(self, more: bytes) -> None:
+        append_bounded(self._partial, more)
+        self._length += len(more)
+        self.has_had_bytes |= bool(more)
+
+    def _is_replayed(self, stamp: str) -> bool:
+        return self._replaying and (stamp < self.cursor.stamp or (stamp == self.cursor.stamp and self._to_skip > 0))
+
+    def _count(self, stamp: str) -> bool:
+        """Moves the cursor past a line. Returns whether that line is new."""
+        self.first_stamp = self.first_stamp or stamp
+        if self._is_replayed(stamp):
+            self._to_skip -= stamp == self.cursor.stamp
+            return False
+        self._replaying = False
+        if stamp >= self.cursor.stamp:
+            self.cursor.count = self.cursor.count + 1 if stamp == self.cursor.stamp else 1
+            self.cursor.stamp = stamp
+        return True
+
+    def _take_new(self, line: bytes | bytearray, start: int) -> bytes:
+        """From the start of the drawing that was in hand, if the line is a progress bar's."""
+        seen = max(len(line) - max(self._length - self.cursor.unfinished, 0), 0)
+        start = max(line.rfind(b"\r", 0, seen) + 1, start, len(line) - _NEWEST_BYTES)
+        self.cursor.unfinished = self._length
+        return bytes(line[start:])
+
+
+def _stamp_in(match: re.Match[bytes]) -> str:
+    return f"{match[1].decode()}.{(match[2] or b'').decode():0<9}{match[3].decode()}"
+
+
+def append_bounded(line: bytearray, more: bytes) -> None:
+    """An overlong line keeps its start, and its end, where a progress bar's last drawing is."""
+    line += more
+    if len(line) > _HEAD + 2 * MAX_SHOWN:
+        line[_HEAD:-MAX_SHOWN] = DAMAGE
+
+
+def since_time(cursor: Cursor) -> str | None:
+    """The API takes whole seconds."""
+    return cursor.stamp[:19] + cursor.stamp[29:] if cursor.stamp else None
+
+
+def result_in(line: bytes, secrets: Sequence[str]) -> str | None:
+    if RESULT_MARK not in line or not (match := _RESULT.search(line)):
+        return None
+    text = line[match.end() :].strip()
+    if len(text.removeprefix(DAMAGE)) > MAX_LOGGED_RESULT:
+        return TOO_LONG
+    # Untagged output before it has kept the line from being put together.
+    has_tags = match[0].startswith(b"<std") and _TAG.search(text)
+    return INCOMPLETE if DAMAGE in text or has_tags else masked_result(text.decode(errors="replace"), secrets)
+
+
+def readable(line: bytes, secrets: Sequence[str]) -> str:
+    # A progress bar redraws its line with \r; a terminal would show the last drawing.
+    text = masked(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"), secrets)
+    if len(text) > MAX_SHOWN:
+        text = f"{text[:MAX_SHOWN]} [line cut at {MAX_SHOWN} characters]"
+    return as_text(text)
+
+
+def as_text(text: str) -> str:
+    """Without terminal codes, and with a zero-width space in what Airflow would take for its own folding markers."""
+    text = _CONTROL.sub("", text)
+    return _FOLDING.sub(lambda found: "\u200b".join(filter(None, found.groups())), text) if "group" in text else text
+
+
+def result_of(pod: PodRun) -> str | None:
+    """The pod's result as strict JSON. Raises ValueError, naming the cause, if it reported one that cannot be read."""
+    in_file = pod.message.strip()
+    text, place = (in_file, "$IPU_RESULT_FILE") if in_file else (pod.logged_result, "its ::ipu-result:: line")
+    if text is None:
+        return None
+    if text == TOO_LONG:
+        raise ValueError(
+            f"The result of pod {pod.name} is larger than 1 MiB, the limit. Save it to storage and report its path."
+        )
+    if text == INCOMPLETE:
+        raise ValueError(
+            f"Part of the result of pod {pod.name} is missing from its log, or is mixed with other output."
+        )
+    at_limit = bool(in_file) and len(pod.message.encode()) >= pod.message_limit
+    try:
+        # NaN is not JSON, but a diverged loss should not cost the run.
+        value = json.loads(text.removeprefix("\ufeff"), parse_constant=str)
+        if at_limit and not isinstance(value, dict | list | str):
+            raise ValueError
+        return json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        if at_limit:
+            why = "4 KiB" if pod.message_limit == MAX_MESSAGE_BYTES else "the pod's containers share 12 KiB"
+            problem = f"was cut off at the limit of {pod.message_limit} bytes ({why}). "
+            problem += "Print a ::ipu-result:: line instead, up to 1 MiB"
+        else:
+            problem = f"is not valid JSON: {error}"
+        raise ValueError(f"The result of pod {pod.name}, in {place}, {problem}.") from None

@@ -1,0 +1,92 @@
+"""A bounded copy of what a try's triggers have logged. A triggerer's log may be on a disk that nobody else reads."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from airflow_ipu.lifecycle.records.stored import Record
+
+# The start and the end are kept, and each is at least a mebibyte.
+CHUNK_BYTES = 256 * 1024
+FIRST_CHUNKS = 4
+LAST_CHUNKS = 4
+
+
+class Line(NamedTuple):
+    at: float
+    text: str
+
+
+class Chunk(Record):
+    """Lines that are stored under a key of their own, so that they are written only once."""
+
+    key: str
+    lines: int
+
+
+class Transcript(Record):
+    """A stored format."""
+
+    try_id: str = ""
+    saved_at: float = 0
+    chunks: list[Chunk] = []
+    # How many lines are missing after the first chunks.
+    left_out: int = 0
+    chunks_left_out: int = 0
+    has_failed_over: bool = False
+    # The lines that do not yet fill a chunk, packed.
+    newest: str = ""
+
+
+def _packed(lines: bytes | bytearray) -> str:
+    return base64.b64encode(zlib.compress(lines, 1)).decode() if lines else ""
+
+
+def _unpacked(packed: str) -> bytes:
+    return zlib.decompress(base64.b64decode(packed)) if packed else b""
+
+
+def lines_in(packed: str) -> Iterator[Line]:
+    for line in _unpacked(packed).decode().split("\n")[:-1]:
+        at, _, text = line.partition(" ")
+        yield Line(float(at), text)
+
+
+class Recorder:
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript.model_copy(deep=True)
+        self._newest = bytearray(_unpacked(transcript.newest))
+        self._size = sum(len(line.text.encode()) + 1 for line in lines_in(transcript.newest))
+        # By key: chunks that have yet to be stored, and stored ones that are no longer wanted.
+        self.unsaved: dict[str, str] = {}
+        self.unwanted: list[str] = []
+
+    def add(self, at: float, text: str) -> None:
+        for line in text.encode(errors="replace").split(b"\n"):
+            self._newest += b"%.3f %b\n" % (at, line)
+            self._size += len(line) + 1
+        if self._size >= CHUNK_BYTES:
+            self._seal()
+
+    def snapshot(self, now: float) -> Transcript:
+        changes = {"saved_at": now, "newest": _packed(self._newest), "chunks": list(self._transcript.chunks)}
+        return self._transcript.model_copy(update=changes)
+
+    def note_saved(self, key: str) -> None:
+        if self.unsaved.pop(key, None) is None:
+            self.unwanted.append(key)  # It was dropped while it was being stored.
+
+    def _seal(self) -> None:
+        chunks, packed = self._transcript.chunks, _packed(self._newest)
+        chunks.append(Chunk(key=f"output_{zlib.crc32(self._newest):08x}", lines=self._newest.count(b"\n")))
+        self.unsaved[chunks[-1].key] = packed
+        self._newest, self._size = bytearray(), 0
+        if len(chunks) > FIRST_CHUNKS + LAST_CHUNKS:
+            dropped = chunks.pop(FIRST_CHUNKS)
+            self._transcript.left_out += dropped.lines
+            self._transcript.chunks_left_out += 1
+            if self.unsaved.pop(dropped.key, None) is None:
+                self.unwanted.append(dropped.key)

@@ -1,0 +1,1 @@
+"""Metrics, the watchdog and goodput."""

@@ -1,0 +1,194 @@
+"""Splits a job's time by what it went to, from the timestamps of its pods and of its progress reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.job.instances import Instance, Instances
+from airflow_ipu.lifecycle.progress.activity import Activity
+from airflow_ipu.lifecycle.progress.metrics import highest
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
+from airflow_ipu.lifecycle.records.usage import JobUsage, Part, Size, Split, Times, on_devices, summed
+from airflow_ipu.lifecycle.records.waits import OwnerWait, RunWait, ServiceReady
+from airflow_ipu.spec.naming import PRIORITY_ANNOTATION, owner_of
+
+# Instances whose first pods come this close together got their devices together.
+TOGETHER_SECONDS = 5
+
+
+def usage_of(ref: JobRef, job: JobStatus, history: History, now: float) -> JobUsage:
+    instances = Instances(job, history)
+    sizes = _partition_sizes(instances, history) if job.kind.uses_partitions else _pod_sizes(job, history)
+    usage = JobUsage(
+        uid=job.uid,
+        name=job.name,
+        conn_id=ref.conn_id,
+        namespace=ref.namespace,
+        owner=owner_of(job.metadata),
+        labels=dict(job.labels),
+        accelerator=job.accelerator,
+        devices=job.devices * job.instances,
+        submitted_at=job.created_at,
+        had_room=PRIORITY_ANNOTATION in job.metadata,
+        sizes=sizes if instances else [Size(job.created_at, 0)],
+        seen_at=now,
+    )
+    # A pod's own devices are free once it has ended. A partition is held until its job is deleted.
+    if not job.kind.uses_partitions and (job.ended or job.kind.evictable) and (ended_at := end_of(instances)):
+        return usage.released(ended_at)
+    return usage.released(job.deleting_since) if job.deleting_since else usage
+
+
+def _partition_sizes(instances: Instances, history: History) -> list[Size]:
+    return _running_total((at, instances.job.devices) for at in _admissions(instances, history) if at is not None)
+
+
+def _pod_sizes(job: JobStatus, history: History) -> list[Size]:
+    each, placed = job.devices // job.workers, [pod for pod in history.pods.values() if pod.scheduled_at]
+    taken = [(pod.scheduled_at or 0, each) for pod in placed]
+    return _running_total([*taken, *((pod.ended_at, -each) for pod in placed if pod.ended_at)])
+
+
+def _running_total(changes: Iterable[tuple[float, int]]) -> list[Size]:
+    totals, devices = {}, 0
+    for at, change in sorted(changes):
+        totals[at] = devices = devices + change
+    return [Size(at, max(devices, 0)) for at, devices in totals.items()]
+
+
+def end_of(instances: Instances) -> float | None:
+    """None while any of the job's work is under way, or yet to start."""
+    is_to_come = not all(instance.deciding for instance in instances) or any(
+        pod.preempted for pod in instances.deciding
+    )
+    if instances.running or not instances or is_to_come:
+        return None
+    return max(pod.ended_at or 0 for pod in instances.deciding)
+
+
+def times_of(
+    instances: Instances, history: History, wait: RunWait, now: float, failure: Failure | None = None
+) -> Times:
+    """`failure` has ended the job, and with it the attempts that were still running."""
+    clocks = []
+    for instance, admitted_at in zip(instances, _admissions(instances, history), strict=True):
+        clock = _Clock(instances.job.created_at, end_of(instances) or now, history, wait, failure)
+        clock.spend("queued", admitted_at or now)
+        if admitted_at:
+            clock.spend_on(instance)
+        clocks.append(clock)
+    return Times(
+        split=summed((clock.split for clock in clocks), 1 / max(len(clocks), 1)),
+        until=end_of(instances) or now,
+        going_on=None if failure else next((clock.going_on for clock in clocks if clock.going_on), None),
+        on_devices=max((on_devices(clock.split) for clock in clocks), default=0),
+    )
+
+
+def _admissions(instances: Instances, history: History) -> list[float | None]:
+    """A job has one time of admission. An instance that had to wait longer is known by its first pod."""
+    firsts = [
+        min(
+            (
+                _placed_at(pods[0], instances.job)
+                for pods in instance.roles.values()
+                if pods and _placed_at(pods[0], instances.job)
+            ),
+            default=None,
+        )
+        for instance in instances
+    ]
+    earliest = min(filter(None, firsts), default=None)
+    if earliest is None or history.admitted_at is None:
+        return [history.admitted_at for _ in instances]
+    return [history.admitted_at if at and at <= earliest + TOGETHER_SECONDS else at for at in firsts]
+
+
+def _placed_at(pod: PodRun, job: JobStatus) -> float:
+    return pod.created_at if job.kind.uses_partitions else pod.scheduled_at or 0
+
+
+@dataclass
+class _Clock:
+    """Goes through one instance's life, and books each stretch to a part."""
+
+    at: float
+    end: float
+    history: History
+    wait: RunWait
+    failure: Failure | None
+    split: Split = field(default_factory=dict)
+    going_on: Part | None = None
+
+    def spend(self, part: Part, until: float) -> None:
+        until = max(min(until, self.end), self.at)
+        self.split[part], self.at, self.going_on = self.split.get(part, 0) + until - self.at, until, part
+
+    def spend_on(self, instance: Instance) -> None:
+        earlier = self.wait if isinstance(self.wait, OwnerWait) else None
+        best_step = earlier.best_step if earlier else None
+        warming_up: Part = "recovering" if earlier and earlier.earlier_seconds else "starting"
+        is_preempted = False
+        for pods in instance.each_attempt:
+            if is_preempted:
+                self.spend("queued", max(pod.scheduled_at or pod.ended_at or self.end for pod in pods))
+            is_preempted = any(pod.preempted for pod in pods)
+            activity = max((pod.activity for pod in pods), key=lambda each: each.advances)
+            self._spend_on_attempt(pods, activity, warming_up, best_step)
+            best_step, warming_up = highest(best_step, activity.last.step if activity.last else None), "recovering"
+        if instance.succeeded:
+            self.going_on = None
+        elif isinstance(self.wait, ServiceReady) and instance.is_ready:
+            self.going_on = "useful"
+        elif not instance.deciding or all(pod.ended for pod in instance.deciding):
+            self.spend("queued" if is_preempted else warming_up, self.end)
+
+    def _spend_on_attempt(
+        self, pods: list[PodRun], activity: Activity, warming_up: Part, best_step: float | None
+    ) -> None:
+        ended_at = max(pod.ended_at or self.end for pod in pods)
+        succeeded = all(pod.succeeded for pod in pods)
+        has_failed = not succeeded and (
+            self.failure is not None or any(pod.ended and not pod.succeeded for pod in pods)
+        )
+        # A service is followed only until it is ready, so all of that time is its start.
+        if isinstance(self.wait, ServiceReady) or not all(pod.started_at for pod in pods):
+            return self.spend(warming_up, ended_at)
+        self.spend(warming_up, max(pod.started_at or 0 for pod in pods))
+
+        rest: Part = "redone" if has_failed else "useful"
+        if activity.last:
+            self._spend_on_steps(activity, warming_up, best_step)
+        elif not succeeded and (self.wait.progress or best_step is not None):
+            rest = warming_up
+        last_output_at = max(pod.activity.last_output_at for pod in pods)
+        if (
+            self.failure
+            and self.failure.code == "hung"
+            and any(pod.name == self.failure.pod and not pod.ended for pod in pods)
+        ):
+            self.spend(rest, self.at if activity.last else last_output_at)
+            rest = "stalled"
+        elif (
+            self.history.silent_since
+            and not any(pod.ended for pod in pods)
+            and last_output_at <= self.history.silent_since
+        ):
+            self.spend(rest, last_output_at)
+            rest = "stalled"
+        self.spend(rest, ended_at)
+
+    def _spend_on_steps(self, activity: Activity, warming_up: Part, best_step: float | None) -> None:
+        """The work behind the first report is taken to have lasted as long as that behind the others."""
+        first, last, intervals = activity.first, activity.last, activity.advances - 1
+        assert first
+        assert last
+        self.spend(warming_up, first.at - (last.at - first.at) / intervals if intervals else self.at)
+        if best_step is not None and first.step is not None and last.step is not None and not activity.has_counted_anew:
+            from_step = first.step - ((last.step - first.step) / intervals if intervals else 1)
+            share = 1 if best_step >= last.step else max(best_step - from_step, 0) / max(last.step - from_step, 1e-9)
+            self.spend("redone", self.at + min(share, 1) * (last.at - self.at))
+        self.spend("useful", last.at)

@@ -1,0 +1,122 @@
+"""The numbers that a job reports, and their course over a run. A stored format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from airflow_ipu.lifecycle.records.stored import Record
+
+PROGRESS_MARK = "::ipu-progress::"
+STEP = "step"
+TOTAL = "total"
+MAX_METRICS = 32
+MAX_NAME = 64
+MAX_POINTS = 200
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+
+# None stands for NaN and the infinities, which JSON lacks.
+Values = dict[str, int | float | None]
+
+
+class Point(NamedTuple):
+    at: float
+    values: Values
+
+
+def numbers_in(fields: Mapping[str, object]) -> Values:
+    """Those of a pattern's groups, or of a JSON object's members, that are numbers."""
+    values: Values = {}
+    for name, given in sorted(fields.items(), key=_is_dispensable):
+        if len(name) <= MAX_NAME and len(values) < MAX_METRICS and (number := _number(given)) is not None:
+            is_whole = number.is_integer() and abs(number) < 2**53
+            values[name] = int(number) if is_whole else number if math.isfinite(number) else None
+    return values
+
+
+def _is_dispensable(metric: tuple[str, object]) -> bool:
+    return metric[0] not in (STEP, TOTAL)
+
+
+def _bounded(values: Values) -> Values:
+    return values if len(values) <= MAX_METRICS else dict(sorted(values.items(), key=_is_dispensable)[:MAX_METRICS])
+
+
+def _number(given: object) -> float | None:
+    if isinstance(given, str):
+        # A pattern such as \S+ also takes what follows a number in a sentence.
+        text = given.strip().rstrip(",;:%)].")
+        given = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+    if isinstance(given, str | int | float) and not isinstance(given, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(given)
+    return None
+
+
+def marked_values(line: str) -> Values | None:
+    """None unless the line has the mark. Raises ValueError if no JSON object follows it."""
+    if not (line := line.lstrip()).startswith(PROGRESS_MARK):
+        return None
+    try:
+        # Another rank's line may follow with no newline between.
+        fields, _ = json.JSONDecoder().raw_decode(line.removeprefix(PROGRESS_MARK).lstrip())
+    except RecursionError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError("it is not an object")
+    return numbers_in(fields)
+
+
+class Metrics(Record):
+    last: Values = {}
+    last_at: float = 0
+    best_step: float | None = None
+    # One for each `stride` reports. The stride doubles whenever there are too many.
+    points: list[Point] = []
+    stride: int = 1
+    reports: int = 0
+
+    def add(self, at: float, values: Values) -> None:
+        self.last = _bounded(self.last | values)
+        self.last_at = max(round(at, 3), self.last_at)
+        self.best_step = highest(self.best_step, values.get(STEP))
+        if self.reports % self.stride == 0:
+            self.points.append(Point(self.last_at, self.last))
+            self._thin()
+        self.reports += 1
+
+    def followed_by(self, later: Metrics) -> Metrics:
+        stride = max(self.stride, later.stride)
+        points = [point for each in (self, later) for point in each.series[::-1][:: stride // each.stride][::-1]]
+        joined = Metrics(
+            last=_bounded(self.last | later.last),
+            last_at=later.last_at or self.last_at,
+            best_step=highest(self.best_step, later.best_step),
+            points=points,
+            stride=stride,
+            reports=self.reports + later.reports,
+        )
+        joined._thin()
+        return joined
+
+    @property
+    def series(self) -> list[Point]:
+        """It always ends with the last report."""
+        last = Point(self.last_at, self.last)
+        return [*self.points, last] if self.points and self.points[-1] != last else self.points
+
+    @property
+    def numbers(self) -> dict[str, int | float]:
+        return {name: value for name, value in self.last.items() if value is not None}
+
+    def _thin(self) -> None:
+        while len(self.points) > MAX_POINTS:
+            self.points, self.stride = self.points[::2], self.stride * 2
+
+
+def highest(*steps: float | None) -> float | None:
+    return max((step for step in steps if step is not None), default=None)

@@ -1,0 +1,1 @@
+"""Tickets, and whose turn it is."""

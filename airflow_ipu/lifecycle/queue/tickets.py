@@ -1,0 +1,94 @@
+"""A task's ticket in the queue: a ConfigMap that holds its job until its turn comes. A stored format."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from dataclasses import dataclass, replace
+from typing import Literal, cast
+
+from pydantic import Field
+
+from airflow_ipu.kinds import IPU_JOB
+from airflow_ipu.kinds.base import JobStatus, Json
+from airflow_ipu.kinds.objects import job_metadata
+from airflow_ipu.lifecycle.records.stored import Stored
+from airflow_ipu.spec.naming import INSTALLATION_LABEL, OWNER_ANNOTATION, PREFIX, Owner, installation_label
+
+TICKET_LABEL = PREFIX + "ticket"
+SELECTOR = f"{TICKET_LABEL}=true"
+REQUEST = PREFIX + "terms"
+STATE = PREFIX + "state"
+JOB_UID = PREFIX + "job-uid"
+# When another waiter asked whether this one is still there, until it answers; and when it last showed life.
+ASKED = PREFIX + "asked"
+HEARD = PREFIX + "heard"
+
+# A ticket stays while its job runs, so that it keeps the task's place if that job has to be submitted again.
+State = Literal["waiting", "started", "done"]
+
+
+class Request(Stored):
+    job: str
+    priority: int
+    since: float
+    # For each instance.
+    ipus: int = Field(ge=1)
+    instances: int = Field(ge=1)
+    # The job can work with fewer than all its instances.
+    is_flexible: bool = False
+    # The ConfigMaps of its code, which the ticket owns until the job does.
+    parts: list[str] = []
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    name: str
+    uid: str
+    version: str
+    request: Request
+    state: State
+    job_uid: str | None
+    asked_at: float | None
+    heard_at: float
+    # Stands for its job where ownership is judged.
+    as_job: JobStatus
+
+
+def read_ticket(raw: Json) -> Ticket | None:
+    """None for one that someone has spoilt, or that a later version has made."""
+    metadata = raw["metadata"]
+    notes = metadata.get("annotations", {})
+    try:
+        request = Request.model_validate_json(notes[REQUEST])
+        return Ticket(
+            metadata["name"],
+            metadata["uid"],
+            metadata["resourceVersion"],
+            request,
+            cast(State, notes[STATE]),
+            notes[JOB_UID] or None,
+            float(notes[ASKED]) if notes[ASKED] else None,
+            float(notes[HEARD]),
+            replace(JobStatus(IPU_JOB, **job_metadata(raw)), name=request.job),
+        )
+    except (KeyError, ValueError):
+        return None
+
+
+def config_map(request: Request, job: Json, owner: Owner, now: float) -> Json:
+    labels = {TICKET_LABEL: "true", INSTALLATION_LABEL: installation_label(owner.installation)}
+    notes = {OWNER_ANNOTATION: owner.model_dump_json(), REQUEST: request.brief_json(), STATE: "waiting", JOB_UID: ""}
+    return {
+        "metadata": {"name": owner.ticket_name, "labels": labels, "annotations": notes | heard(now)},
+        "binaryData": {"job": base64.b64encode(zlib.compress(json.dumps(job).encode())).decode()},
+    }
+
+
+def job_in(raw: Json) -> Json:
+    return json.loads(zlib.decompress(base64.b64decode(raw["binaryData"]["job"])))
+
+
+def heard(now: float) -> dict[str, str]:
+    return {ASKED: "", HEARD: f"{now:.3f}"}

@@ -1,0 +1,142 @@
+"""A task instance's memory of its job, and what a new try makes of it. A stored format."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.records.older_formats import current_ledger
+from airflow_ipu.lifecycle.records.outcome import JobRef, Moment, Outcome
+from airflow_ipu.lifecycle.records.stored import Record, Stored, stored_as
+from airflow_ipu.lifecycle.records.totals import Totals
+from airflow_ipu.lifecycle.records.waits import Batch
+from airflow_ipu.spec.code import Snapshot
+from airflow_ipu.spec.naming import Owner
+from airflow_ipu.spec.options import RestartPolicy, RunOptions
+
+# task/advance.py says how one leads to the next.
+Phase = Literal["preparing", "submitting", "attaching", "queued", "running", "releasing", "deleting", "done"]
+
+
+KEPT_BY_A_RETRY = ("began_at", "timeline", "snapshots", "bad_nodes", "ipu_seconds", "totals", "job_uids")
+
+
+class Serving(Record):
+    port: int
+    name: str | None
+    max_lifetime: float | None
+
+
+class Submitted(Record):
+    """What a job was when it was submitted. The DAG may change while it runs."""
+
+    options: RunOptions
+    accelerator: str
+    devices: int
+    folders: dict[str, str]
+    claim: str | None
+    serving: Serving | None
+    result_in_log: bool
+    code: Snapshot | None = None
+    batch: Batch | None = None
+
+
+class Ledger(Stored):
+    format: int = Field(default=3, le=3)
+    phase: Phase = "preparing"
+    owner: Owner
+    deadline: float | None = None
+    waiting_since: float
+    # When its first try began. A retry keeps it, and a clear does not.
+    began_at: float = 0
+    not_before: float = 0
+    choice: int = 0
+    submissions: int = 0
+    job: JobRef | None = None
+    submitted: Submitted | None = None
+    # The job for which the task's ticket was last made, until that ticket is withdrawn.
+    ticket_for: JobRef | None = stored_as("ticket", "ticket_for", None)
+    # By the first choice that runs it. A retry keeps these, and a clear does not.
+    snapshots: dict[int, Snapshot] = {}
+    # Jobs that must be gone before another starts, or the task ends.
+    to_delete: list[JobRef] = stored_as("retiring", "to_delete", [])
+    policy_restarts: int = 0
+    infra_restarts: int = 0
+    # How often in a row the cluster has had no room for the job.
+    requeues: int = stored_as("times_turned_away", "requeues", 0)
+    # Where a device has failed, or a kubelet has rejected a pod.
+    bad_nodes: list[str] = []
+    restarts: int = 0
+    ipu_seconds: float = 0
+    totals: Totals = Field(default_factory=Totals)
+    # Of the jobs that it has made or followed, which name their usage records. A retry keeps these.
+    job_uids: list[str] = []
+    timeline: list[Moment] = stored_as("story", "timeline", [])
+    outcome: Outcome | None = None
+    url: str | None = None
+    # What a sensor has seen so far. Airflow clears a task's XComs between two pokes.
+    history: History | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_formats(cls, fields: Any) -> Any:
+        return current_ledger(fields) if isinstance(fields, dict) else fields
+
+    @property
+    def may_be_serving(self) -> bool:
+        """Its service was ready, so the Service may have been switched to it."""
+        is_service = self.submitted is not None and self.submitted.serving is not None
+        return bool(self.url) or (is_service and self.outcome is not None and self.outcome.failure is None)
+
+    def restarts_left(self, policy: RestartPolicy) -> int:
+        return max(policy.limit - self.policy_restarts, 0)
+
+
+def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: float) -> Ledger:
+    """The ledger that an operator starts or resumes from."""
+    fresh = Ledger(owner=owner, deadline=deadline, waiting_since=now, began_at=now)
+    if saved is None or saved.owner.try_id == owner.try_id:
+        return saved or fresh
+    is_retry = owner.continues(saved.owner)
+    if is_retry and (saved.outcome is None or saved.outcome.is_final):
+        return saved.model_copy(update={"owner": owner, "deadline": deadline, "phase": _phase_to_go_on_in(saved)})
+    # A clear, or a retry of a job that failed: start afresh, once what is left has gone. A service goes on until then.
+    fresh.to_delete = list(saved.to_delete)
+    if saved.job and not saved.may_be_serving:
+        fresh.to_delete.append(saved.job)
+    # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
+    fresh.submissions = saved.submissions
+    fresh.ticket_for = saved.ticket_for and saved.ticket_for.with_uid(None)
+    if not is_retry:
+        return fresh
+    kept = {name: getattr(saved, name) for name in KEPT_BY_A_RETRY}
+    return fresh.model_copy(update=kept | {"restarts": saved.restarts + bool(saved.ipu_seconds)})
+
+
+def _phase_to_go_on_in(saved: Ledger) -> Phase:
+    """A job that was running, or a service that was published, may have gone since."""
+    if saved.phase in ("queued", "running"):
+        return "attaching"
+    return "releasing" if saved.url else saved.phase
+
+
+def begin_poke(saved: Ledger | None, owner: Owner, job: JobRef, deadline: float, now: float) -> Ledger:
+    """The ledger that a sensor starts from. An outcome in it counts only if the job turns out to be gone."""
+    ledger = Ledger(owner=owner, phase="attaching", job=job, deadline=deadline, waiting_since=now)
+    if saved and saved.owner.try_id == owner.try_id:
+        ledger.waiting_since = saved.waiting_since or now
+        ledger.history = saved.history
+    # After a clear, a bare name means the next job of that name.
+    if saved and saved.outcome and (job.uid == saved.outcome.uid if job.uid else owner.continues(saved.owner)):
+        ledger.outcome = saved.outcome
+        ledger.totals = saved.totals
+    return ledger
+
+
+def resume_sensing(saved: Ledger | None, owner: Owner, job: JobRef, now: float) -> Ledger:
+    """In format 1, a sensor saved no ledger until it had an outcome, and no job in it."""
+    if saved and saved.owner.try_id == owner.try_id:
+        return saved.model_copy(update={"job": saved.job or job})
+    return Ledger(owner=owner, phase="running", job=job, waiting_since=now)

@@ -1,0 +1,128 @@
+"""How a wait ended, and the small records that this is made of. All of them are stored formats."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+from airflow_ipu.lifecycle.progress.metrics import Metrics
+from airflow_ipu.lifecycle.records.stored import Record, Stored, stored_as
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.spec.options import Action
+
+Goal = Literal["started", "finished", "ready", "scaled", "partition", "gone", "capacity", "pause"]
+Stage = Literal["submitted", "waiting", "partition", "starting", "running", "silent", "restarting", "failed", "done"]
+TimeoutCode = Literal[
+    "controller_timeout", "partition_timeout", "start_timeout", "deletion_timeout", "deadline", "hung", "run_timeout"
+]
+Code = (
+    Literal[
+        "job_failed",
+        "deleted",
+        "turned_away",
+        "never_fits",
+        "bad_result",
+        "bad_spec",
+        "no_code",
+        "cluster",
+        "shards_failed",
+    ]
+    | TimeoutCode
+)
+# Past this many characters, a result is kept out of what is saved or logged again and again.
+LARGE_RESULT = 16 * 1024
+
+
+class JobRef(Record):
+    conn_id: str
+    namespace: str
+    name: str = ""
+    uid: str | None = None
+    kind: str = "IPUJob"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
+
+    def sibling(self, name: str, uid: str | None) -> JobRef:
+        """Another job of the same kind, in the same place."""
+        return self.model_copy(update={"name": name, "uid": uid})
+
+    def with_uid(self, uid: str | None) -> JobRef:
+        return self.model_copy(update={"uid": uid})
+
+    def whereabouts(self) -> dict[str, Any]:
+        """As users get it, and pass it on as `job`."""
+        return self.model_dump(exclude={"conn_id"}) | {"kubernetes_conn_id": self.conn_id}
+
+
+class Moment(Record):
+    """A line of a task's timeline."""
+
+    at: float
+    stage: Stage
+    text: str
+
+
+class Failure(Record):
+    code: Code
+    message: str
+    action: Action = "retry"
+    pod: str | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    last_lines: list[str] = []
+    bad_node: str | None = None
+    # It only shows that another rank has failed.
+    is_symptom: bool = False
+    # The job will start nothing more by itself.
+    may_be_kept: bool = stored_as("at_rest", "may_be_kept", False)
+
+    @property
+    def is_our_stop(self) -> bool:
+        """The watchdog or a rule has found fault with a job that was still running."""
+        return self.reason in ("Hung", "LogPattern")
+
+    @property
+    def is_final(self) -> bool:
+        """Neither a restart nor a retry follows it."""
+        return self.action in ("fail", "skip")
+
+
+class Outcome(Stored):
+    """How a wait ended."""
+
+    goal: Goal
+    uid: str | None = None
+    failure: Failure | None = None
+    # One for each instance. JSON text, so that Airflow never deserializes what a job wrote.
+    results: list[str | None] = []
+    # False for a success that rests on the controller's status, since some pods were removed unseen.
+    seen_to_end: bool = True
+    # The controller's restarts, and how many of those the program was not to blame for.
+    restarts: int = 0
+    infra_restarts: int = 0
+    ipu_seconds: float = 0
+    waited: float = 0
+    ran: float = 0
+    timeline: list[Moment] = stored_as("story", "timeline", [])
+    ended_at: float | None = None
+    metrics: Metrics | None = None
+    usage: JobUsage | None = None
+
+    @property
+    def is_unreached(self) -> bool:
+        """Whoever waited could not read the cluster, so this says nothing of the job."""
+        return self.failure is not None and self.failure.code == "cluster"
+
+    def values(self) -> list[Any]:
+        return [None if text is None else json.loads(text) for text in self.results]
+
+    @property
+    def is_final(self) -> bool:
+        """No other job will follow this one."""
+        return self.failure is None or self.failure.is_final
+
+    def replaces(self, saved: Outcome) -> bool:
+        """Whether this later verdict on one job counts instead. The job may have been deleted because of the first."""
+        found_it_deleted = self.failure is not None and self.failure.reason == "Deleted"
+        return not (saved.is_final or found_it_deleted)

@@ -1,0 +1,79 @@
+"""What workers and the API server tell each other about sweeps, in Airflow's Variables. All are stored formats."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+from airflow_ipu.lifecycle.records.stored import Stored
+from airflow_ipu.spec.naming import digest
+
+DATABASE_KEY = "airflow_ipu_database"
+NAMESPACE_PREFIX = "airflow_ipu_namespace_"
+REPORT_PREFIX = "airflow_ipu_sweep_"
+# A worker renews the record of its namespace if that is older.
+RENEW_SECONDS = 60
+# A sweep is overdue after this long, plus a few of its periods.
+OVERDUE_SECONDS = 120
+
+
+class DatabaseRecord(Stored):
+    """The API server makes it when it first starts."""
+
+    id: str
+    # A digest of where the database was when it last swept. A copy is usually somewhere else.
+    address: str
+    reap_every: float
+
+
+class UsedNamespace(Stored):
+    """A worker records it before it creates a job there."""
+
+    conn_id: str
+    namespace: str
+    # False where the worker's own service account or KUBECONFIG stood in for the connection.
+    has_connection: bool = False
+    used_at: float = 0
+
+    @property
+    def digest(self) -> str:
+        return digest(self.conn_id, self.namespace, length=16)
+
+    @property
+    def key(self) -> str:
+        return NAMESPACE_PREFIX + self.digest
+
+    @property
+    def report_key(self) -> str:
+        return REPORT_PREFIX + self.digest
+
+
+class SweepReport(Stored):
+    """Of the last sweep of one namespace."""
+
+    # It advances together with the count in the namespace's Lease.
+    count: int = 0
+    swept_at: float | None = None
+    # This Airflow's jobs and tickets.
+    found: int = 0
+    # A line for each orphan that is still there: its delete was refused, or another database may have made it.
+    left: list[str] = []
+    # Why the namespace cannot be swept.
+    problem: str | None = None
+
+
+def why_unswept(
+    database: DatabaseRecord | None, used: UsedNamespace | None, report: SweepReport | None, now: float
+) -> str | None:
+    """None if the API server sweeps the namespace, or is about to begin."""
+    if database is None:
+        return "No API server has started with this provider, or it serves only the execution API."
+    if not database.reap_every:
+        return "[ipu] reap_every is 0."
+    if report and report.problem:
+        return report.problem
+    overdue_since = now - OVERDUE_SECONDS - 3 * database.reap_every
+    if report and report.swept_at and report.swept_at < overdue_since:
+        return f"The API server last did so at {datetime.fromtimestamp(report.swept_at, UTC):%Y-%m-%d %H:%M} UTC."
+    if not (report and report.swept_at) and used and used.used_at < overdue_since:
+        return "The API server has never done so."
+    return None

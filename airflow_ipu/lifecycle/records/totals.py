@@ -1,0 +1,48 @@
+"""What a task instance's jobs add up to. A retry keeps it, and a clear does not. A stored format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import Field
+
+from airflow_ipu.lifecycle.progress.metrics import Metrics
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.records.stored import Record
+from airflow_ipu.lifecycle.records.usage import JobUsage, Split, summed
+
+
+class Totals(Record):
+    metrics: Metrics = Field(default_factory=Metrics)
+    split: Split = {}
+    # The end of the last job that is counted.
+    until: float | None = None
+    on_devices: float = 0
+    # Those that have hung since the last new step.
+    starts_without_progress: int = 0
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """As a task returns them."""
+        return {"metrics": self.metrics.numbers, "goodput": summed([self.split])}
+
+    def including(self, outcome: Outcome, waiting_since: float) -> Totals:
+        metrics = self.metrics.followed_by(outcome.metrics or Metrics())
+        totals = self.model_copy(update={"metrics": metrics})
+        if outcome.usage and (times := outcome.usage.times):
+            totals.split = self.split_with(outcome.usage, times.split, waiting_since)
+            totals.until, totals.on_devices = times.until, self.on_devices + times.on_devices
+            # Reports that have no step cannot show that a start got nowhere.
+            has_progressed = metrics.best_step != self.metrics.best_step or (
+                metrics.reports and metrics.best_step is None
+            )
+            has_hung = outcome.failure is not None and outcome.failure.code == "hung"
+            totals.starts_without_progress = 0 if has_progressed else self.starts_without_progress + has_hung
+        return totals
+
+    def split_with(self, job: JobUsage, its_split: Split, waiting_since: float) -> Split:
+        """With the time before the job was submitted: recovering from the last one, and then queueing."""
+        until = self.until or waiting_since
+        queued_at = min(max(waiting_since, until) if self.on_devices else until, job.submitted_at)
+        between: Split = {"recovering": max(queued_at - until, 0), "queued": job.submitted_at - queued_at}
+        return summed([self.split, between, its_split])

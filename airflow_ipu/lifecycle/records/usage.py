@@ -1,0 +1,111 @@
+"""Which devices a job held and when, and what its time went to. A stored format."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, get_args
+
+from airflow_ipu.lifecycle.records.stored import Stored, compact_record
+from airflow_ipu.spec.naming import Owner
+
+Part = Literal["queued", "starting", "useful", "redone", "stalled", "recovering"]
+# Seconds for each part.
+Split = dict[Part, float]
+PARTS: tuple[Part, ...] = get_args(Part)
+# A job that had room, and was admitted this soon, held its IPUs while its partition was being made.
+PARTITION_SECONDS = 60
+
+
+def summed(splits: Iterable[Split], factor: float = 1) -> Split:
+    splits = list(splits)
+    return {part: round(factor * sum(split.get(part, 0) for split in splits), 3) for part in PARTS}
+
+
+def on_devices(split: Split) -> float:
+    return sum(seconds for part, seconds in split.items() if part != "queued")
+
+
+class Size(NamedTuple):
+    """From this time on, the job holds so many devices."""
+
+    at: float
+    devices: int
+
+
+@compact_record
+class Times:
+    # The mean over the job's instances.
+    split: Split
+    until: float
+    # What the time after that goes to, for as long as the job lasts.
+    going_on: Part | None = None
+    # Of the instance that has had its devices longest.
+    on_devices: float = 0
+
+
+class JobUsage(Stored):
+    """A job's usage record, or one sample to add to it. `merged` makes one of several."""
+
+    uid: str
+    name: str
+    conn_id: str
+    namespace: str
+    owner: Owner | None = None
+    labels: dict[str, str] = {}
+    accelerator: str = "ipu"
+    # Over all instances.
+    devices: int
+    submitted_at: float
+    had_room: bool = False
+    sizes: list[Size] = []
+    seen_at: float
+    is_released: bool = False
+    # Only from one who has followed the job.
+    times: Times | None = None
+
+    def released(self, at: float) -> JobUsage:
+        return self if self.is_released else self.model_copy(update={"seen_at": at, "is_released": True})
+
+    def periods(self) -> Iterator[tuple[float, float, int]]:
+        """Each start and end, with the number of devices held in between."""
+        sizes = list(self.sizes)
+        if self.had_room and sizes and sizes[0].devices and sizes[0].at <= self.submitted_at + PARTITION_SECONDS:
+            sizes[0] = sizes[0]._replace(at=self.submitted_at)
+        for size, following in itertools.pairwise([*sizes, Size(self.seen_at, 0)]):
+            yield max(size.at, self.submitted_at), min(following.at, self.seen_at), size.devices
+
+    def device_seconds(self) -> float:
+        return sum(max(end - start, 0) * devices for start, end, devices in self.periods())
+
+    @property
+    def split(self) -> Split | None:
+        if self.times is None or self.times.going_on is None:
+            return self.times.split if self.times else None
+        return summed([self.times.split, {self.times.going_on: max(self.seen_at - self.times.until, 0)}])
+
+
+def merged(samples: Iterable[JobUsage]) -> dict[str, JobUsage]:
+    """By the job's UID."""
+    jobs: dict[str, JobUsage] = {}
+    for sample in sorted(samples, key=lambda sample: sample.seen_at):
+        jobs[sample.uid] = _both(jobs[sample.uid], sample) if sample.uid in jobs else sample
+    return jobs
+
+
+def _both(earlier: JobUsage, later: JobUsage) -> JobUsage:
+    # Each knows best up to its own time. The later one may have missed pods that are gone, or a scaling.
+    first = [size for size in later.sizes[:1] if not earlier.sizes or size.at < earlier.sizes[0].at]
+    since_then = [Size(max(size.at, earlier.seen_at), size.devices) for size in later.sizes]
+    steps = dict([*first, *earlier.sizes, *since_then] if earlier.sizes else later.sizes)
+    sizes = [Size(*next(group)) for _, group in itertools.groupby(steps.items(), key=lambda step: step[1])]
+    most_recent = max(later, earlier, key=lambda sample: sample.times.until if sample.times else 0)
+    changes = {
+        # The cluster's own timestamp is cut to whole seconds.
+        "submitted_at": max(earlier.submitted_at, later.submitted_at),
+        "had_room": earlier.had_room or later.had_room,
+        "sizes": sizes,
+        "times": most_recent.times,
+        "devices": most_recent.devices,
+    }
+    return (earlier if earlier.is_released else later).model_copy(update=changes)

@@ -1,0 +1,136 @@
+"""The usage of jobs that have gone: one record for each day, with a short row for each job. A stored format.
+
+A row keeps its job's UID. So folding a job in twice counts it once, and a report is exact for any period.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from airflow_ipu.lifecycle.records.stored import Stored
+from airflow_ipu.lifecycle.records.usage import JobUsage, Size, Times, merged
+
+JOB_PREFIX = "airflow_ipu_job_"
+DAY_PREFIX = "airflow_ipu_day_"
+
+
+class Group(NamedTuple):
+    """What a report can group a job by."""
+
+    installation: str
+    conn_id: str
+    namespace: str
+    dag_id: str
+    accelerator: str
+    labels: tuple[tuple[str, str], ...]
+
+
+class Row(NamedTuple):
+    uid: str
+    is_released: bool
+    # A time, the number of devices from then on, the next time, and so on. It ends with the time when it was last seen.
+    sizes: tuple[float, ...]
+    # In device-seconds, up to `followed_until`. None for a job that nothing followed.
+    useful: float | None
+    followed_until: float
+    # As a service is, after its task has ended.
+    stays_useful: bool
+
+    @property
+    def seen_at(self) -> float:
+        return self.sizes[-1]
+
+    def periods(self) -> Iterator[tuple[float, float, float]]:
+        """Each start and end, with the number of devices held in between."""
+        return zip(self.sizes[:-1:2], self.sizes[2::2], self.sizes[1::2], strict=True)
+
+    def device_seconds(self, since: float = 0, until: float = math.inf) -> float:
+        return sum(max(min(end, until) - max(start, since), 0) * devices for start, end, devices in self.periods())
+
+    @property
+    def useful_device_seconds(self) -> float | None:
+        if self.useful is None:
+            return None
+        since_then = self.device_seconds(self.followed_until) if self.stays_useful else 0
+        return min(self.useful + since_then, self.device_seconds())
+
+
+class Counted(NamedTuple):
+    group: Group
+    row: Row
+
+
+class Day(Stored):
+    """The jobs that were last seen on one day, in UTC."""
+
+    groups: list[tuple[Group, list[Row]]] = []
+
+    def jobs(self) -> Iterator[Counted]:
+        return (Counted(group, row) for group, rows in self.groups for row in rows)
+
+    def including(self, jobs: Iterable[Counted]) -> Day:
+        groups: dict[Group, list[Row]] = {}
+        for group, row in each_once([*self.jobs(), *jobs]).values():
+            groups.setdefault(group, []).append(row)
+        return Day.model_construct(groups=list(groups.items()))
+
+
+def day_key(at: float) -> str:
+    """Keys sort by time."""
+    return f"{DAY_PREFIX}{datetime.fromtimestamp(max(at, 0), UTC):%Y-%m-%d}"
+
+
+def counted(samples: Iterable[JobUsage]) -> Iterator[Counted]:
+    """Less the jobs that belong to no task, or never had a device."""
+    for job in merged(samples).values():
+        if job.owner and job.sizes:
+            labels = tuple(sorted(job.labels.items()))
+            group = Group(job.owner.installation, job.conn_id, job.namespace, job.owner.dag_id, job.accelerator, labels)
+            yield Counted(group, _row_of(job))
+
+
+def each_once(jobs: Iterable[Counted]) -> dict[str, Counted]:
+    """By UID."""
+    found: dict[str, Counted] = {}
+    for job in jobs:
+        earlier = found.setdefault(job.row.uid, job)
+        if earlier.row != job.row:
+            both = merged([_as_sample(earlier), _as_sample(job)])[job.row.uid]
+            found[job.row.uid] = Counted(job.group, _row_of(both))
+    return found
+
+
+def _row_of(job: JobUsage) -> Row:
+    sizes = [number for start, _, devices in job.periods() for number in (round(min(start, job.seen_at), 2), devices)]
+    times = job.times
+    return Row(
+        uid=job.uid,
+        is_released=job.is_released,
+        sizes=(*sizes, round(job.seen_at, 2)),
+        useful=round(times.split.get("useful", 0) * job.devices, 2) if times else None,
+        followed_until=round(times.until, 2) if times else 0,
+        stays_useful=times is not None and times.going_on == "useful",
+    )
+
+
+def _as_sample(job: Counted) -> JobUsage:
+    row = job.row
+    times = None
+    if row.useful is not None:
+        times = Times(split={"useful": row.useful}, until=row.followed_until)
+        times.going_on = "useful" if row.stays_useful else None
+    return JobUsage(
+        uid=row.uid,
+        name="",
+        conn_id=job.group.conn_id,
+        namespace=job.group.namespace,
+        devices=1,
+        submitted_at=0,
+        sizes=[Size(start, int(devices)) for start, _, devices in row.periods()],
+        seen_at=row.seen_at,
+        is_released=row.is_released,
+        times=times,
+    )

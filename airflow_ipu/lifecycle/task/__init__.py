@@ -1,0 +1,1 @@
+"""What a task does next. Start with advance.py."""

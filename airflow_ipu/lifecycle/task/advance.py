@@ -1,0 +1,70 @@
+"""The life cycle: from a phase and an event to the next phase and what to do. docs/architecture.md draws it.
+
+`HANDLERS` says what each event does in each phase, and `_next_action` what each phase calls for.
+The worker saves each ledger before it acts, and every action is safe to repeat, so it may die anywhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from airflow_ipu.lifecycle.records.ledger import Ledger, Phase
+from airflow_ipu.lifecycle.records.outcome import Failure
+from airflow_ipu.lifecycle.task import actions, ending, following, starting
+from airflow_ipu.lifecycle.task.actions import Action, Event
+from airflow_ipu.lifecycle.task.plan import Plan
+from airflow_ipu.lifecycle.task.step import Step
+
+# A handler changes the ledger. It returns an action only where the event decides that, and not the phase alone.
+Handler = Callable[[Step, Any], Action | None]
+HANDLERS: dict[tuple[Phase, type], Handler] = {
+    ("preparing", actions.Prepared): starting.name_job,
+    ("submitting", actions.Packed): starting.keep_snapshot,
+    ("submitting", actions.Created): starting.start_running,
+    ("submitting", actions.Queued): starting.join_queue,
+    ("submitting", actions.QuotaFull): starting.wait_for_quota,
+    ("submitting", actions.NameTaken): starting.choose_another_name,
+    ("submitting", actions.Deleted): ending.wait_until_gone,
+    ("submitting", actions.WaitEnded): ending.go_on_after_deletion,
+    ("attaching", actions.Found): following.attach,
+    ("queued", actions.WaitEnded): following.leave_queue,
+    ("running", actions.WaitEnded): following.stop_following,
+    ("releasing", actions.Found): ending.release,
+    ("releasing", actions.Released): ending.delete_displaced,
+    ("deleting", actions.Deleted): ending.wait_until_gone,
+    ("deleting", actions.WaitEnded): ending.go_on_after_deletion,
+}
+IN_ANY_PHASE: dict[type, Handler] = {
+    actions.Withdrawn: starting.forget_ticket,
+    actions.Interrupted: ending.abandon,
+    Failure: ending.fail,
+}
+
+
+def advance(ledger: Ledger, event: Event | None, plan: Plan, now: float) -> Step:
+    """Pure: `ledger` is left as it is. With no event, it says what is to be done in the present phase."""
+    step = Step(ledger.model_copy(update={"timeline": list(ledger.timeline)}), plan, now)
+    handler = HANDLERS.get((ledger.phase, type(event))) or IN_ANY_PHASE.get(type(event))
+    action = handler(step, event) if handler else None
+    while action is None:
+        action = _next_action(step)
+    step.action = action
+    return step
+
+
+def _next_action(step: Step) -> Action | None:
+    """None if the phase had nothing left to do, and has led on to another."""
+    match step.ledger.phase:
+        case "preparing":
+            return actions.Prepare(step.choice)
+        case "submitting":
+            return starting.submit(step)
+        case "attaching" | "releasing":
+            return actions.Find(step.job)
+        case "queued":
+            return following.wait_for_turn(step)
+        case "running":
+            return following.follow_job(step)
+        case "deleting" | "done":
+            return ending.finish(step)

@@ -1,0 +1,129 @@
+"""The phases `attaching`, `queued` and `running`: what the task waits for while it has a ticket or a job."""
+
+from __future__ import annotations
+
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.records.totals import Totals
+from airflow_ipu.lifecycle.task import actions, ending
+from airflow_ipu.lifecycle.task.plan import Purpose
+from airflow_ipu.lifecycle.task.step import Step
+
+
+def attach(step: Step, found: actions.Found) -> None:
+    if step.plan.purpose is Purpose.SENSE:
+        _start_sensing(step, found)
+    else:
+        _take_over(step, found)
+
+
+def _take_over(step: Step, found: actions.Found) -> None:
+    """A retry finds what has become of the job that an earlier try was waiting for."""
+    ledger = step.ledger
+    status = found.status
+    saved = found.saved_outcome
+    step.identify_job(found.job)
+    if saved and saved.is_final:
+        ending.end_job(step, saved)
+    elif status and (not status.deleting_since or (status.completed and not saved)):
+        ledger.phase = "running"
+        step.tell("submitted", f"Taking over {step.job}")
+    else:
+        if saved:
+            ledger.totals = ledger.totals.including(saved, ledger.waiting_since)
+        step.give_up_job()
+        ledger.phase = "preparing"
+        ledger.waiting_since = step.now
+
+
+def _start_sensing(step: Step, found: actions.Found) -> None:
+    ledger = step.ledger
+    is_gone = found.status is None or found.status.deleting_since
+    if ledger.outcome and is_gone and found.job.uid in (None, ledger.outcome.uid):
+        ledger.phase = "done"
+        step.identify_job(found.job.with_uid(ledger.outcome.uid))
+    else:
+        ledger.phase = "running"
+        step.identify_job(found.job)
+        ledger.outcome = None
+        ledger.totals = Totals()
+
+
+def wait_for_turn(step: Step) -> waits.JobStarted:
+    then = _owners_wait(step)
+    return waits.JobStarted(
+        job=step.job,
+        since=then.since,
+        deadline=then.deadline,
+        timeouts=then.timeouts,
+        ticket_name=step.ledger.owner.ticket_name,
+        then=None if step.plan.purpose is Purpose.DETACH else then,
+    )
+
+
+def leave_queue(step: Step, ended: actions.WaitEnded) -> None:
+    """A trigger goes on to follow the job that it has started, so this may be that job's outcome already."""
+    outcome = ended.outcome
+    step.ledger.phase = "running"
+    step.identify_job(step.job.with_uid(outcome.uid))
+    if outcome.failure or outcome.goal != "started":
+        ending.end_job(step, outcome)
+    elif step.plan.purpose is Purpose.DETACH:
+        step.ledger.timeline += outcome.timeline
+
+
+def follow_job(step: Step) -> waits.RunWait | None:
+    ledger = step.ledger
+    options = step.plan.options
+    if step.plan.purpose is Purpose.DETACH:
+        ledger.phase = "releasing"
+        ledger.outcome = Outcome(goal=step.plan.goal, uid=step.job.uid)
+        return None
+    if step.plan.purpose is not Purpose.SENSE:
+        return _owners_wait(step)
+    return waits.JobFinished(
+        job=step.job,
+        since=ledger.waiting_since,
+        deadline=ledger.deadline,
+        timeouts=options.timeouts,
+        rules=options.failure_rules,
+        logs=step.plan.logs,
+        progress=options.progress,
+    )
+
+
+def _owners_wait(step: Step) -> waits.OwnerWait:
+    ledger = step.ledger
+    options = step.plan.options
+    attempts = ledger.policy_restarts + ledger.infra_restarts
+    kind = waits.ServiceReady if step.plan.serving else waits.OwnJobFinished
+    return kind(
+        job=step.job,
+        since=ledger.waiting_since,
+        deadline=ledger.deadline,
+        timeouts=options.timeouts.model_copy(update={"partition": step.queue_limit}),
+        rules=options.failure_rules,
+        logs=step.plan.logs,
+        progress=options.progress,
+        keep=options.keep,
+        ticket_name=ledger.owner.ticket_name if ledger.ticket_for else None,
+        batch=ledger.submitted.batch if ledger.submitted else None,
+        earlier_attempts=attempts,
+        allowed_attempts=attempts + 1 + ledger.restarts_left(step.plan.policy),
+        requeues=ledger.requeues,
+        earlier_seconds=ledger.totals.on_devices,
+        best_step=ledger.totals.metrics.best_step,
+    )
+
+
+def stop_following(step: Step, ended: actions.WaitEnded) -> Outcome | None:
+    outcome = ended.outcome
+    if step.plan.purpose is Purpose.SENSE and outcome.failure and outcome.failure.code == "deadline":
+        # A sensor's timeout ends the try or the poke, and says nothing of the job.
+        step.ledger.history = ended.history
+        return outcome
+    if outcome.goal == step.plan.goal:
+        step.ledger.history = None
+        step.identify_job(step.job.with_uid(step.job.uid or outcome.uid))
+        ending.end_job(step, outcome)
+    return None

@@ -1,0 +1,133 @@
+"""Whose a job is, and whether anyone still wants it. Workers, triggers and the reaper all ask here."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import cast
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kinds.objects import seconds
+from airflow_ipu.lifecycle.records.outcome import Failure
+from airflow_ipu.spec.naming import (
+    EXPIRES_ANNOTATION,
+    KEEP_ANNOTATION,
+    KEEP_FOR_ANNOTATION,
+    RETAINED_ANNOTATION,
+    TEARDOWN_ANNOTATION,
+    Owner,
+    Retained,
+    owner_of,
+)
+from airflow_ipu.spec.options import Keep
+
+ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
+# A sensor in another DAG may still come for a detached job's result.
+DETACHED_GRACE = 900
+# A status of failure may be shown between two attempts.
+RESTART_GRACE = 3600
+# The year 9000, which a date can still hold.
+LATEST_EXPIRY = 221_845_392_000
+# Why a job stays whatever its task's state, and what bounds that.
+RETAINED_FOR = {
+    "kept": ("its task kept it", "its keep_for"),
+    "service": ("it is a service", "the service's max_lifetime"),
+    "debug": ("it is being debugged", "the time for debugging it"),
+}
+
+
+@dataclass(frozen=True)
+class TaskFacts:
+    """What Airflow says of a task instance. Only its database gives `max_tries` and `try_number`."""
+
+    state: str | None
+    run_state: str | None = None
+    max_tries: int | None = None
+    try_number: int | None = None
+
+
+def owner_in(job: JobStatus | None, installation: str | None) -> Owner | None:
+    """The job's task in this Airflow. A copy made with kubectl has its original's annotations, and is nobody's."""
+    owner = owner_of(job.metadata) if job else None
+    return owner if job and owner and owner.installation == installation and owner.gave_name(job.name) else None
+
+
+def is_kept(keep: Keep, failure: Failure | None) -> bool:
+    has_failed = failure is not None and failure.action != "skip"
+    is_wanted = keep == "always" or (keep == "on_failure" and has_failed)
+    return is_wanted and (failure is None or failure.may_be_kept)
+
+
+def kept_until(job: JobStatus, since: float) -> float | None:
+    """By the `keep_for` that the job was submitted with."""
+    keep_for = job.metadata.get(KEEP_FOR_ANNOTATION, "")
+    return since + int(keep_for) if keep_for.isdecimal() else None
+
+
+def retention(why: Retained, until: float | None) -> dict[str, str]:
+    """The annotations of a job that outlives its task."""
+    if until is None:
+        return {RETAINED_ANNOTATION: why}
+    expiry = datetime.fromtimestamp(min(until, LATEST_EXPIRY), UTC)
+    return {RETAINED_ANNOTATION: why, EXPIRES_ANNOTATION: expiry.isoformat(timespec="seconds")}
+
+
+def keep_of_detached(job: JobStatus | None, sensor: Owner) -> Keep | None:
+    """None unless this Airflow submitted the job with wait=False."""
+    if job and owner_in(job, sensor.installation) and job.metadata.get(RETAINED_ANNOTATION) == "detached":
+        return cast(Keep, job.metadata.get(KEEP_ANNOTATION, "never"))
+    return None
+
+
+def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool, str]:
+    """Whether to delete the job, and why or why not. In doubt it stays. `task` is None if Airflow has no such task."""
+    retained, owner = job.metadata.get(RETAINED_ANNOTATION), owner_of(job.metadata)
+    if retained in RETAINED_FOR:
+        (why, limit), expires = RETAINED_FOR[retained], job.metadata.get(EXPIRES_ANNOTATION)
+        if expires and now >= (seconds(expires) or 0):
+            return True, f"{limit} ended at {expires}"
+        teardown = job.metadata.get(TEARDOWN_ANNOTATION)
+        if teardown and task and task.run_state in ENDED:
+            return True, f"its DAG run has ended, and the teardown {teardown} has not deleted it"
+        if expires:
+            return False, f"{why}, until {expires}"
+        return False, f"{why} with no max_lifetime" if retained == "service" else why
+    if task is None:
+        return False, "cannot tell: Airflow has no such task"
+    if task.state == "restarting" or (owner and task.max_tries not in (None, owner.max_tries)):
+        return True, "its task was cleared"
+    if owner and task.try_number is not None and task.try_number < owner.try_number:
+        return True, "its DAG run was deleted and made again"
+    # No state is no proof of a clear: Airflow also resets a task whose scheduler has died, and runs it again.
+    if task.state not in ENDED and not (task.state is None and task.run_state in ENDED):
+        return False, f"its task is {task.state or 'waiting to be scheduled'}"
+    if retained == "detached":
+        return _is_uncollected(job, task, now)
+    return True, f"its task is {task.state or 'in a run that has ended'}"
+
+
+def is_orphan_without_its_task(job: JobStatus, now: float) -> tuple[bool, str]:
+    """For a job that this very database made, and whose DAG run has been deleted since."""
+    retained = job.metadata.get(RETAINED_ANNOTATION)
+    if retained == "detached":
+        # A sensor in another DAG may be following it.
+        return _is_uncollected(job, TaskFacts("success", "success"), now)
+    if retained and TEARDOWN_ANNOTATION not in job.metadata:
+        return is_orphan(job, None, now)
+    return True, "its DAG run was deleted"
+
+
+def _is_uncollected(job: JobStatus, task: TaskFacts, now: float) -> tuple[bool, str]:
+    keep, quiet_since = job.metadata.get(KEEP_ANNOTATION), job.finished_at or job.status_written_at or job.created_at
+    if task.run_state not in ENDED:
+        return False, "it was submitted with wait=False, and its DAG run goes on"
+    is_asked_for = keep == "always" or (keep == "on_failure" and not job.completed)
+    if job.ended and is_asked_for and now < (kept_until(job, quiet_since) or math.inf):
+        return False, "its task asked to keep it"
+    if task.run_state == "failed":
+        return True, "it was submitted with wait=False, and its DAG run failed"
+    may_restart = not (job.completed or job.finished_at) and job.policy.limit > 0
+    if job.ended and now >= quiet_since + (RESTART_GRACE if may_restart else DETACHED_GRACE):
+        return True, "it was submitted with wait=False, has ended, and no sensor came for it"
+    return False, "it was submitted with wait=False, and a sensor may still follow it"

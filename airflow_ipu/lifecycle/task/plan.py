@@ -1,0 +1,240 @@
+"""Everything that a task may submit: its first choice and its fallbacks."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from airflow_ipu.kinds import IPU_JOB, KINDS, kind_for
+from airflow_ipu.kinds.base import JobKind, Json
+from airflow_ipu.lifecycle.queue.tickets import Request
+from airflow_ipu.lifecycle.records.ledger import Ledger, Serving, Submitted
+from airflow_ipu.lifecycle.records.outcome import Goal, JobRef
+from airflow_ipu.lifecycle.records.waits import Batch, Logs
+from airflow_ipu.spec import build, delivery, naming, shards
+from airflow_ipu.spec.advice import warnings_for
+from airflow_ipu.spec.code import Code, Snapshot
+from airflow_ipu.spec.manifest import add_task_env, restart_policy_of
+from airflow_ipu.spec.masking import Redact, secret_places
+from airflow_ipu.spec.naming import Owner
+from airflow_ipu.spec.options import Fallback, RestartPolicy, RunOptions
+from airflow_ipu.spec.validation import InvalidSpec
+from airflow_ipu.spec.workload import Workload, check_ipus
+
+
+class Purpose(Enum):
+    """What a task does with its job."""
+
+    FINISH = auto()
+    SERVE = auto()
+    # Submit it, and leave it to a sensor.
+    DETACH = auto()
+    # Follow a job that another has submitted.
+    SENSE = auto()
+
+
+@dataclass
+class Choice:
+    kind: JobKind
+    body: Json
+    conn_id: str
+    namespace: str | None
+    # How long this choice may wait for its devices before the next is tried.
+    queue_limit: float | None = None
+    accelerator: str = "ipu"
+    devices: int = 1
+    instances: int = 1
+    folders: dict[str, str] = field(default_factory=dict)
+    claim: str | None = None
+    code: Code | None = None
+    # The choice whose snapshot this one runs: its own, or the first.
+    code_of: int = 0
+    # In the provider's queue. With None, the job is created at once.
+    priority: int | None = None
+
+    def snapshot_in(self, ledger: Ledger) -> Snapshot | None:
+        return ledger.snapshots.get(self.code_of) if self.code else None
+
+    def __str__(self) -> str:
+        unit = f"IPU{'s' * (self.devices > 1)}" if self.accelerator == "ipu" else self.accelerator
+        return f"{self.instances} x " * (self.instances > 1) + f"{self.devices} {unit}"
+
+
+@dataclass
+class Plan:
+    # A sensor has none.
+    choices: list[Choice]
+    options: RunOptions
+    policy: RestartPolicy
+    readable_name: str | None = None
+    serving: Serving | None = None
+    result_in_log: bool = False
+    # Why nothing can be submitted.
+    problem: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    batch: Batch | None = None
+    # The id of the teardown task that deletes the job.
+    teardown: str | None = None
+
+    @property
+    def purpose(self) -> Purpose:
+        if not self.choices:
+            return Purpose.SENSE
+        return Purpose.SERVE if self.serving else Purpose.FINISH if self.options.wait else Purpose.DETACH
+
+    @property
+    def has_work(self) -> bool:
+        return self.batch is None or self.batch.count > 0
+
+    @property
+    def goal(self) -> Goal:
+        return "ready" if self.serving else "finished"
+
+    @property
+    def logs(self) -> Logs:
+        return "show" if self.options.get_logs else "scan" if self.result_in_log or self.options.needs_output else "off"
+
+    def summary(self, choice: Choice, ledger: Ledger) -> Submitted:
+        kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
+        kept |= {"code": choice.snapshot_in(ledger), "batch": self.batch}
+        return Submitted(**kept, options=self.options, serving=self.serving, result_in_log=self.result_in_log)
+
+    def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
+        """The object to create, exactly."""
+        body = copy.deepcopy(choice.body)
+        for part in (body, choice.kind.pod_template(body)):
+            labels = part.setdefault("metadata", {}).setdefault("labels", {})
+            labels |= self.options.labels | naming.labels_for(name, ledger.owner)
+        choice.kind.limit_restarts(body, self.policy, ledger.restarts_left(self.policy))
+        if snapshot := choice.snapshot_in(ledger):
+            delivery.set_source(choice.kind.pod_template(body), snapshot, name)
+        if ledger.bad_nodes:
+            build.avoid_nodes(choice.kind.pod_template(body), ledger.bad_nodes)
+        if self.batch:
+            shards.set_board(choice.kind.pod_template(body), naming.digest(ledger.began_at), ledger.owner.try_number)
+        metadata = body["metadata"]
+        metadata.pop("generateName", None)
+        choice.kind.set_name(body, name)
+        metadata["annotations"] = metadata.get("annotations", {}) | {
+            naming.OWNER_ANNOTATION: ledger.owner.model_dump_json(),
+            naming.KEEP_ANNOTATION: self.options.keep,
+            naming.RESTARTS_ANNOTATION: str(ledger.restarts),
+        }
+        if self.options.keep_for is not None:
+            metadata["annotations"][naming.KEEP_FOR_ANNOTATION] = str(round(self.options.keep_for))
+        if choice.priority is not None:
+            metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(choice.priority)
+        if self.batch:
+            metadata["annotations"][naming.BATCH_ANNOTATION] = self.batch.model_dump_json()
+        if self.serving:
+            metadata["labels"][naming.SERVICE_LABEL] = self.serving.name or name
+        if self.serving and self.serving.max_lifetime is not None:
+            metadata["annotations"][naming.MAX_LIFETIME_ANNOTATION] = str(round(self.serving.max_lifetime))
+        if self.teardown:
+            metadata["annotations"][naming.TEARDOWN_ANNOTATION] = self.teardown
+        if (places := secret_places(body["spec"], redact)) != "[]":
+            metadata["annotations"][naming.SECRETS_ANNOTATION] = places
+        return body
+
+    def request(self, choice: Choice, name: str, ledger: Ledger) -> Request:
+        snapshot = choice.snapshot_in(ledger)
+        return Request(
+            job=name,
+            priority=choice.priority or 0,
+            since=ledger.began_at or ledger.waiting_since,
+            ipus=choice.devices,
+            instances=choice.instances,
+            is_flexible=self.batch is not None,
+            parts=delivery.part_names(snapshot, name) if snapshot else [],
+        )
+
+
+def _finite(policy: RestartPolicy) -> RestartPolicy:
+    if policy.type == "Always":
+        raise InvalidSpec("restart_policy.type: Always would never let this step finish; use OnFailure")
+    return policy
+
+
+def plan_to_conclude(job: JobRef, submitted: Submitted, problem: str) -> Plan:
+    """For a task whose arguments went bad while its job ran: that job is seen through, and no other can follow it."""
+    choice = Choice(KINDS[job.kind], {}, job.conn_id, job.namespace)
+    never = RestartPolicy(type="Never")
+    return Plan([choice], submitted.options, never, None, submitted.serving, submitted.result_in_log, problem)
+
+
+def plan_to_sense(options: RunOptions) -> Plan:
+    return Plan([], options, RestartPolicy(type="Never"), result_in_log=True)
+
+
+def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None) -> Plan:
+    if options.restart_policy:
+        job["spec"]["restartPolicy"] = _finite(options.restart_policy).as_spec()
+    add_task_env(job, owner)
+    metadata = job["metadata"]
+    its_namespace = metadata.pop("namespace", None)
+    choice = Choice(IPU_JOB, job, conn_id, namespace or its_namespace, instances=job["spec"]["jobInstances"])
+    choice.devices, choice.priority = int(job["spec"]["ipusPerJobInstance"]), options.ipu_priority
+    readable = metadata.get("name") or metadata.get("generateName")
+    return Plan([choice], options, restart_policy_of(job), readable, result_in_log="launcher" in job["spec"])
+
+
+def plan_workload(
+    workload: Workload, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None, max_ipus: int
+) -> Plan:
+    if workload.port:
+        policy = options.restart_policy or RestartPolicy(type="Always")
+    else:
+        policy = _finite(options.restart_policy or RestartPolicy())
+    if not options.wait and (workload.fallback or workload.port or workload.shards is not None):
+        raise InvalidSpec(
+            "wait: must be True for a service, or with fallback or shards, since nothing else would take the next step"
+        )
+    if not options.wait and workload.accelerator and workload.workers > 1:
+        raise InvalidSpec(
+            "wait: must be True for several workers off IPUs, since only the task can restart them together"
+        )
+
+    def choice_of(variant: Workload, asked: Fallback, number: int) -> Choice:
+        kind = kind_for(variant, workload)
+        if kind.uses_partitions:
+            check_ipus(variant.ipus, max_ipus)
+        elif variant.port and (number == 0 or variant.instances > 1 or variant.workers > 1 or variant.placement.queue):
+            raise InvalidSpec("accelerator: a service runs on IPUs, and can fall back only to one plain pod")
+        elif number == 0 and options.ipu_priority is not None:
+            raise InvalidSpec("ipu_priority: is only for IPUs; with an accelerator, use Placement(queue=...)")
+        return Choice(
+            kind,
+            kind.build(variant, owner, policy),
+            asked.kubernetes_conn_id or conn_id,
+            # Another connection has its own default namespace.
+            asked.namespace or (None if asked.kubernetes_conn_id else namespace),
+            accelerator=variant.accelerator or "ipu",
+            devices=variant.device_count,
+            instances=variant.instances,
+            folders=build.environment(variant, owner)[1],
+            claim=variant.storage.claim if variant.storage else None,
+            code=variant.code,
+            code_of=number if variant.code != workload.code else 0,
+            priority=options.ipu_priority if kind.uses_partitions else None,
+        )
+
+    variants, choices = [workload], [choice_of(workload, Fallback.model_construct(), 0)]
+    for index, fallback in enumerate(workload.fallback):
+        choices[-1].queue_limit = fallback.after
+        try:
+            variants.append(workload.instead(fallback))
+            choices.append(choice_of(variants[-1], fallback, index + 1))
+        except InvalidSpec as error:
+            raise InvalidSpec(f"fallback.{index}.{error}") from None
+    serving = (
+        Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime) if workload.port else None
+    )
+    # A launcher's ranks run in other pods, whose result files are never read.
+    in_log = any(variant.poprun and variant.workers > 1 for variant in variants)
+    warnings = sorted({warning for variant in variants for warning in warnings_for(variant)})
+    plan = Plan(choices, options, policy, workload.name, serving, in_log or workload.is_function, warnings=warnings)
+    if workload.shards is not None:
+        plan.batch = Batch(count=shards.count_of(workload.shards), max_failed=workload.max_failed_shards)
+        plan.result_in_log = True
+    return plan

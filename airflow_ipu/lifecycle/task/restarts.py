@@ -1,0 +1,68 @@
+"""After a job has failed: submit another, and at whose cost, or conclude."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
+from airflow_ipu.lifecycle.task.plan import Plan, Purpose
+
+MAX_BACK_OFF = 300
+FRUITLESS_STARTS = 3
+
+
+class Recovery(Enum):
+    """What follows a job that has ended."""
+
+    NONE = auto()
+    POLICY_RESTART = auto()
+    INFRA_RESTART = auto()
+    # These two are for a job that never ran, and are charged to no budget.
+    REQUEUE = auto()
+    FALLBACK = auto()
+
+
+def back_off(first: float, times: int) -> float:
+    return min(first * 2 ** min(times, 16), max(MAX_BACK_OFF, first))
+
+
+def charge_restarts(ledger: Ledger, outcome: Outcome, plan: Plan) -> None:
+    """Those that the job's controller has made. What one budget cannot bear goes to the other."""
+    infra_left = max(plan.options.infra_restarts - ledger.infra_restarts, 0)
+    by_policy = min(outcome.restarts - min(outcome.infra_restarts, infra_left), ledger.restarts_left(plan.policy))
+    ledger.policy_restarts += by_policy
+    ledger.infra_restarts += outcome.restarts - by_policy
+    ledger.restarts += outcome.restarts
+
+
+def made_final_if_due(failure: Failure | None, ledger: Ledger, plan: Plan) -> Failure | None:
+    """The failure, made final if the task has run out of time, or keeps hanging without getting any further."""
+    if failure is None or failure.is_final or failure.code not in ("job_failed", "hung"):
+        return failure
+    totals, limit = ledger.totals, plan.options.timeouts.run
+    if limit and totals.on_devices >= limit and plan.purpose is Purpose.FINISH:
+        message = f"{failure.message} The task has had its {limit:g} s on the devices (timeouts.run)."
+        return failure.model_copy(update={"code": "run_timeout", "action": "fail", "message": message})
+    counts_steps = plan.options.progress is not None or totals.metrics.best_step is not None
+    if failure.code == "hung" and counts_steps and totals.starts_without_progress >= FRUITLESS_STARTS:
+        message = f"{failure.message} It has started {FRUITLESS_STARTS} times without reaching a new step."
+        return failure.model_copy(update={"action": "fail", "message": message})
+    return failure
+
+
+def recovery_from(failure: Failure | None, ledger: Ledger, plan: Plan) -> Recovery:
+    if failure is None or not plan.choices:
+        return Recovery.NONE
+    if failure.code in ("partition_timeout", "never_fits", "controller_timeout"):
+        return Recovery.FALLBACK if ledger.choice + 1 < len(plan.choices) else Recovery.NONE
+    if failure.code == "turned_away":
+        return Recovery.REQUEUE
+    if failure.code not in ("job_failed", "hung") or failure.is_final:
+        return Recovery.NONE
+    if failure.action == "restart" and ledger.infra_restarts < plan.options.infra_restarts:
+        return Recovery.INFRA_RESTART
+    # A job that we stop ourselves has no exit code for the policy to go by.
+    if (failure.is_our_stop or plan.policy.covers(failure.exit_code)) and ledger.restarts_left(plan.policy):
+        return Recovery.POLICY_RESTART
+    return Recovery.NONE

@@ -1,0 +1,1 @@
+"""Follows a job until there is a verdict on it."""

@@ -1,0 +1,80 @@
+"""Follows every IPUJob that matches a selector, and gives each one's end once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from airflow_ipu.kinds import IPU_JOB, POD
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.kube.informer import Change, Informer
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.records.outcome import JobRef, Outcome
+from airflow_ipu.lifecycle.records.waits import JobFinished
+from airflow_ipu.runtime.cluster import Clusters, collection
+from airflow_ipu.runtime.job.follow import follow
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.spec.options import Timeouts
+
+
+@dataclass
+class Finishes:
+    clusters: Clusters
+    conn_id: str
+    namespace: str
+    selector: str
+    since: float
+    # The UIDs already given. Those of deleted jobs are dropped, so it stays small.
+    reported: set[str]
+
+    async def each(self) -> AsyncIterator[tuple[JobRef, Outcome]]:
+        cluster = await self.clusters.get(self.conn_id)
+        path = collection(self.namespace, IPU_JOB.name)
+        matching = Informer(cluster.client, path, IPU_JOB.status, lambda job: job.name, selector=self.selector)
+        ends: asyncio.Queue[tuple[JobFinished, History, asyncio.Task[Outcome]]] = asyncio.Queue()
+        following: dict[str, asyncio.Task[Outcome]] = {}
+
+        def on_job(status: JobStatus, change: Change) -> None:
+            if change == "present" and status.uid not in self.reported and status.uid not in following:
+                job = JobRef(conn_id=self.conn_id, namespace=self.namespace, name=status.name, uid=status.uid)
+                wait, history = JobFinished(job=job, since=time.time(), timeouts=Timeouts.none()), History()
+                task = following[status.uid] = asyncio.create_task(follow(self.clusters, wait, TaskLog(), history))
+                task.add_done_callback(lambda done: ends.put_nowait((wait, history, done)))
+
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(matching.close)
+            # Held open throughout, so that a job deleted soon after its end is not missed while they start.
+            await (await stack.enter_async_context(cluster.watch(self.namespace, IPU_JOB))).listed()
+            await (await stack.enter_async_context(cluster.watch(self.namespace, POD))).listed()
+            stack.callback(lambda: [task.cancel() for task in following.values()])
+            await matching.listed()
+            stack.enter_context(matching.listening(None, on_job))
+            while True:
+                wait, history, done = await ends.get()
+                job, outcome = wait.job, done.result()
+                if outcome.failure and outcome.failure.code == "cluster":
+                    raise KubeError(outcome.failure.message)
+                assert job.uid
+                del following[job.uid]
+                self.reported = self.reported & {status.uid for status in matching.all()} | {job.uid}
+                if finish := _finish(wait, outcome, history, self.since):
+                    yield job, finish
+
+
+def _finish(wait: JobFinished, outcome: Outcome, history: History, since: float) -> Outcome | None:
+    """None for a job that never finished, or did so before we began."""
+    pods = sorted(history.pods.values(), key=lambda pod: pod.created_at)
+    # The event carries no result, so a bad one matters only where it has stopped a batch early.
+    if outcome.failure and outcome.failure.code == "bad_result" and not wait.batch:
+        outcome.failure = None
+    if outcome.failure and outcome.failure.code == "deleted":
+        # Its task deletes a failed job at once, perhaps before we were sure of the failure.
+        outcome.failure = next((pod.cause for pod in pods[-1:] if pod.exit_code and not pod.cut_short), None)
+        if outcome.failure is None:
+            return None
+    ended_at = max((pod.ended_at or time.time() for pod in pods), default=history.completed_at or time.time())
+    return outcome if ended_at >= int(since) else None

@@ -1,0 +1,1 @@
+"""Follows pods' logs, and writes the task's."""

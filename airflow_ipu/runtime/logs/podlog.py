@@ -1,0 +1,243 @@
+"""Follows one pod's log: every line once, through cut and silent streams."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from airflow_ipu.kinds.objects import seconds
+from airflow_ipu.kube.client import Client, retrying
+from airflow_ipu.kube.errors import ApiError, KubeError
+from airflow_ipu.lifecycle.job.history import Cursor, PodRun
+from airflow_ipu.lifecycle.logs.mpi import RankLines
+from airflow_ipu.lifecycle.logs.output import INCOMPLETE, LogReader, readable, result_in, since_time
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.runtime.cluster import collection
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.progress.monitor import Monitor
+
+# Failure rules see this many of a failed pod's last lines, each cut to this length.
+TAIL_LINES = 200
+TAIL_WIDTH = 2000
+# A quiet job and a dead stream look the same, so the stream is opened again after this long.
+SILENCE_SECONDS = 120
+LAST_READ_SECONDS = 15
+# A kubelet looks for logs to rotate this often.
+UNREAD_SECONDS = 10
+# The longest that a flood of lines may hold the event loop.
+TIME_SLICE = 0.005
+
+
+class PodLog:
+    def __init__(
+        self,
+        client: Client,
+        job: JobRef,
+        pod: PodRun,
+        secrets: Sequence[str],
+        log: TaskLog,
+        show: Callable[[str], None] | None,
+        monitor: Monitor | None = None,
+    ) -> None:
+        self._client, self._pod, self._secrets, self._log, self._show = client, pod, secrets, log, show
+        self._job, self._monitor = job, monitor
+        self._path = f"{collection(job.namespace, 'Pod')}/{pod.name}/log"
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._from_start = not pod.cursor.stamp and not pod.log_read
+        self._reader = LogReader(pod.cursor)
+        self._chunks = 0
+        self._task: asyncio.Task[None] | None = None
+        self._warned = False
+        self._ranks = RankLines()
+        # Since when no stream has been open.
+        self._unread_since = (pod.started_at or time.time()) if self._from_start else 0
+        self._must_rescan = self._is_busy = False
+        # Where the cursor was when lines after it were last found to be missing.
+        self._gap_after: str | None = None
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._follow())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def catch_up(self) -> None:
+        """Reads afresh all that the pod has written so far. A stream can be dead without saying so."""
+        if self._is_busy:
+            return
+        await self.stop()
+        began, last_read, self._task = time.time(), self._pod.cursor.stamp, None
+        with contextlib.suppress(KubeError):
+            await self._read(follow=False)
+            # A kubelet that has no such log says so with a 200, in a line without a timestamp.
+            if self._reader.has_begun or not self._reader.has_had_bytes:
+                self._pod.activity.checked_at = began
+            if last_read and not (self._reader.first_stamp and self._reader.first_stamp <= last_read):
+                self._note_gap(last_read)
+        self.start()
+
+    async def finish(self) -> None:
+        """Reads what is left of an ended pod's log."""
+        chunks = -1
+        while self._task and not self._task.done() and chunks != self._chunks:
+            chunks = self._chunks
+            await asyncio.wait([self._task], timeout=1)
+        await self.stop()
+        try:
+            # The log may hold the only copy of the result.
+            needed = self._pod.succeeded and not (self._pod.message or self._pod.logged_result)
+            async for attempt in retrying(self._client.retry_for if needed else LAST_READ_SECONDS):
+                with attempt:
+                    # A new pod may have taken the name.
+                    if not self._pod.gone:
+                        await self._read(follow=False)
+        except KubeError as error:
+            self._warn(error)
+        if self._pod.gone and not self._pod.cursor.stamp:
+            self._log.say(f"Pod {self._pod.name} was removed before its log could be read")
+        await self._take(self._reader.flush())
+        for line in self._ranks.flush():
+            self._take_line(line)
+        if self._must_rescan and self._pod.succeeded:
+            await self._rescan()
+        self._pod.log_read = True
+        self._log.on_news()
+
+    async def last_lines(self) -> list[str]:
+        has_them = (self._from_start and self._pod.log_read) or len(self._tail) == TAIL_LINES
+        if self._pod.gone or (has_them and not self._pod.blocking_container):
+            return list(self._tail)
+        reader, lines = LogReader(Cursor()), deque[str](maxlen=TAIL_LINES)
+        params = {
+            "container": self._pod.blocking_container or self._pod.container,
+            "timestamps": "true",
+            "tailLines": TAIL_LINES,
+        }
+        with contextlib.suppress(KubeError):
+            async with self._client.open("GET", self._path, params, silence=LAST_READ_SECONDS) as content:
+                async for chunk in content.iter_any():
+                    lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.feed(chunk))
+            lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.flush())
+        return list(lines or self._tail)
+
+    async def _follow(self) -> None:
+        pause = 0.0
+        # Streams open one by one, since each costs a TLS handshake.
+        async with self._client.bulk_work:
+            await asyncio.sleep(TIME_SLICE)
+        while not self._pod.gone:
+            before = (self._pod.cursor.stamp, self._pod.cursor.count)
+            try:
+                await self._read(follow=True)
+            except KubeError as error:
+                if isinstance(error, ApiError) and error.status == 403:
+                    self._warn(error)
+            if self._pod.ended:
+                return
+            pause = 0.2 if before != (self._pod.cursor.stamp, self._pod.cursor.count) else min(2 * pause + 0.2, 15)
+            await asyncio.sleep(pause)
+
+    async def _read(self, follow: bool) -> None:
+        cursor = self._pod.cursor
+        params = {"container": self._pod.container, "timestamps": "true", "sinceTime": since_time(cursor)}
+        params["follow"] = "true" if follow else None
+        silence = SILENCE_SECONDS if follow else LAST_READ_SECONDS
+        async with self._client.open("GET", self._path, params, silence=silence) as content:
+            self._reader = LogReader(cursor, self._see_output)
+            # Part of a result came on an earlier stream, and a piece may have been lost between the two.
+            self._must_rescan |= self._pod.logged_result == INCOMPLETE
+            was_unread, last_stamp = time.time() - self._unread_since > UNREAD_SECONDS, cursor.stamp
+            try:
+                async for chunk in content.gathered(65536) if follow else content.iter_chunked(65536):
+                    self._chunks += 1
+                    await self._take(self._reader.feed(chunk))
+                    if was_unread and self._reader.first_stamp:
+                        was_unread = False
+                        self._check_for_gap(last_stamp, self._reader.first_stamp)
+                if was_unread and not self._reader.has_begun:
+                    self._check_for_gap(last_stamp, None)
+            finally:
+                self._unread_since = time.time()
+
+    def _check_for_gap(self, last_read: str, first_served: str | None) -> None:
+        """A kubelet serves only the newest file of a log that it has rotated, and does not say that it has."""
+        if last_read:
+            has_gap, what = (
+                first_served is None or first_served > last_read,
+                "no longer has the last line that was read",
+            )
+        else:
+            first_at = seconds(first_served) or time.time()
+            has_gap, what = first_at > (self._pod.started_at or first_at) + UNREAD_SECONDS, "has nothing from its start"
+        if has_gap:
+            self._note_gap(last_read)
+        if has_gap and not self._warned:
+            self._warned = True
+            self._log.say(
+                f"Warning: the log of pod {self._pod.name} was not followed for a while, and {what}. If the kubelet "
+                "rotated it meanwhile, as it does at 10 MiB by default, lines are missing, with any result in them"
+            )
+
+    def _note_gap(self, last_read: str) -> None:
+        if self._gap_after != last_read:
+            self._gap_after, self._pod.cursor.unfinished = last_read, 0
+            self._pod.activity.start_over(time.time())
+
+    def _see_output(self, stamp: str, text: bytes) -> None:
+        if self._monitor:
+            self._monitor.see_output(self._pod, stamp, text, self._secrets)
+
+    async def _rescan(self) -> None:
+        """Reads the result again from the log's start, showing nothing."""
+        self._pod.logged_result = INCOMPLETE
+        pod = replace(self._pod, cursor=Cursor(), logged_result=None)
+        await PodLog(self._client, self._job, pod, self._secrets, TaskLog(), None).finish()
+        self._pod.logged_result = pod.logged_result or INCOMPLETE
+
+    async def _take(self, lines: Iterator[bytes]) -> None:
+        more = self._is_busy = True
+        try:
+            while more:
+                # One slice for each turn of the loop, however many pods have a backlog.
+                async with self._client.bulk_work:
+                    more = self._take_slice(lines)
+                    await asyncio.sleep(0)
+                if pause := self._log.take_pause():
+                    await asyncio.sleep(pause)
+        finally:
+            self._is_busy = False
+        self._log.on_output()
+
+    def _take_slice(self, lines: Iterator[bytes]) -> bool:
+        began, more = time.monotonic(), False
+        for raw in lines:
+            for line in self._ranks.feed(raw):
+                self._take_line(line)
+            if more := time.monotonic() - began > TIME_SLICE:
+                break
+        if self._ranks.holds_a_result:
+            # The cursor has passed its start, so whoever goes on from there must know.
+            self._pod.logged_result = INCOMPLETE
+        return more
+
+    def _take_line(self, line: bytes) -> None:
+        if (result := result_in(line, self._secrets)) is not None:
+            self._pod.logged_result = result
+        text = readable(line, self._secrets)
+        self._tail.append(text[:TAIL_WIDTH])
+        if self._monitor:
+            self._monitor.see_line(self._pod, text)
+        if self._show:
+            self._show(text)
+
+    def _warn(self, error: KubeError) -> None:
+        removed = isinstance(error, ApiError) and error.status in (400, 404)
+        if not self._warned and not removed:
+            self._warned = True
+            self._log.say(f"The log of pod {self._pod.name}, and any result in it, may be incomplete: {error}")

@@ -1,0 +1,73 @@
+"""Tells a job's timeline in a few plain lines, each once, also across a restart of the teller."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from airflow_ipu.lifecycle.job.history import History, PodRun
+from airflow_ipu.lifecycle.job.instances import Instances, first_to_fail
+from airflow_ipu.lifecycle.logs.output import as_text
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.outcome import Moment, Stage
+
+MAX_MOMENTS = 200
+
+
+@dataclass
+class TaskLog:
+    say: Callable[[str], None] = lambda line: None
+    # Called when the history has grown: by a line of the timeline, or by the job's output.
+    on_news: Callable[[], None] = lambda: None
+    on_output: Callable[[], None] = lambda: None
+    on_progress: Callable[[], None] = lambda: None
+    # Where a job's own lines go, if they may be held back and joined.
+    show: Callable[[str], None] | None = None
+    flush: Callable[[], None] = lambda: None
+    take_pause: Callable[[], float] = lambda: 0
+    drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+
+    def tell(self, timeline: list[Moment], stage: Stage, text: str, at: float | None = None) -> None:
+        text = as_text(" ".join(text.splitlines()))
+        self.say(text)
+        if len(timeline) < MAX_MOMENTS or stage in ("done", "failed"):
+            timeline.append(Moment(at=at or time.time(), stage=stage, text=text))
+        self.on_news()
+
+
+def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.JobWait) -> None:
+    def once(key: str, stage: Stage, text: str, at: float | None) -> None:
+        if key not in history.told:
+            history.told.append(key)
+            log.tell(history.timeline, stage, text, at)
+
+    if history.admitted_at:
+        once("partition", "partition", instances.job.kind.admitted_text, history.admitted_at)
+    if not isinstance(wait, waits.RunWait):
+        return
+    if len(instances.deciding) == instances.attempts == 1 and instances.running and instances.restarts:
+        once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
+    for pod in sorted(history.pods.values(), key=lambda pod: pod.decides):
+        is_alone = pod.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
+        if pod.cause and not pod.preempted and (is_alone or _is_at_fault(pod, instances)):
+            once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
+    newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
+    if newest and (newest.started_at or newest.exit_code is not None) and f"{newest.uid} began" not in history.told:
+        history.told.append(f"{newest.uid} began")
+        # Once it has failed, the controller's count may already include the attempt to come.
+        has_failed = newest.ended and not newest.succeeded
+        history.restarts = max(instances.attempts - 1, instances.restarts - has_failed)
+        earlier, allowed = (
+            (wait.earlier_attempts, wait.allowed_attempts) if isinstance(wait, waits.OwnerWait) else (0, 0)
+        )
+        number = earlier + history.restarts + 1
+        allowed = max(allowed or instances.job.policy.limit + 1, number)
+        once(f"attempt {number}", "running", f"Running, attempt {number} of {allowed}", newest.started_at)
+
+
+def _is_at_fault(worker: PodRun, instances: Instances) -> bool:
+    """An instance's other workers are stopped with every restart, which is no news."""
+    ended = [pod for pod in instances.latest if pod.ended and (pod.instance == worker.instance or not pod.succeeded)]
+    return bool(ended) and first_to_fail(ended) is worker

@@ -1,0 +1,1 @@
+"""Reads a running job's output for its progress."""

@@ -1,0 +1,61 @@
+"""Reads a quiet job's logs afresh before the watchdog judges it, and says when it has been silent for long."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.progress import watchdog
+from airflow_ipu.lifecycle.records.waits import RunWait
+from airflow_ipu.runtime.logs.podlog import PodLog
+from airflow_ipu.runtime.logs.task_log import TaskLog
+
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 30
+
+
+@dataclass
+class LogChecker:
+    wait: RunWait
+    history: History
+    log: TaskLog
+    # By pod.
+    logs: Mapping[str, PodLog]
+    on_change: Callable[[], None]
+    # Before a log that could not be read is tried again.
+    _pause: float = FIRST_PAUSE
+
+    async def read_overdue(self, job: JobStatus) -> None:
+        if overdue := self._overdue(job):
+            await asyncio.gather(*(log.catch_up() for log in overdue))
+        self._pause = min(2 * self._pause, LONGEST_PAUSE) if overdue and self._overdue(job) else FIRST_PAUSE
+
+    def next_check(self, job: JobStatus) -> float:
+        notice = watchdog.notice(Instances(job, self.history), self.wait)
+        self._tell(notice if notice and notice.has_run_out(time.time()) else None)
+        if self._overdue(job):
+            return time.time() + self._pause
+        return notice.due_at if notice and not self.history.silent_since else math.inf
+
+    def _overdue(self, job: JobStatus) -> list[PodLog]:
+        instances = Instances(job, self.history)
+        countdowns = [*watchdog.countdowns(instances, self.history, self.wait), watchdog.notice(instances, self.wait)]
+        pods = {pod.uid for each in countdowns if each and each.due_at <= time.time() for pod in each.unchecked}
+        return [log for uid, log in self.logs.items() if uid in pods]
+
+    def _tell(self, silence: watchdog.Countdown | None) -> None:
+        history = self.history
+        if silence and not history.silent_since:
+            history.silent_since = silence.due_at - watchdog.NOTICE_SECONDS
+            self.on_change()
+            self.log.tell(history.timeline, "silent", f"Pod {silence.pods[0].name} {silence.complaint}")
+        elif history.silent_since and not silence:
+            history.silent_since = None
+            self.on_change()
+            self.log.tell(history.timeline, "running", "The silence has ended")

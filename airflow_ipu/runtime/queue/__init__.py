@@ -1,0 +1,1 @@
+"""Waits for a turn in the queue. tickets.py has the rules."""

@@ -1,0 +1,220 @@
+"""Keeps the order of one namespace's queue up to date, for all the waiters on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import time
+from collections.abc import Iterator
+from operator import attrgetter
+
+from airflow_ipu.kinds import IPU_JOB
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.kube.informer import Informer
+from airflow_ipu.lifecycle.queue.order import (
+    ANSWER_SECONDS,
+    LINGER_SECONDS,
+    Counts,
+    Place,
+    Turn,
+    is_explained,
+    places,
+    without_a_job,
+)
+from airflow_ipu.lifecycle.queue.tickets import ASKED, SELECTOR, Ticket, heard, read_ticket
+from airflow_ipu.runtime.cluster import Cluster, collection, explain, shared
+from airflow_ipu.runtime.queue import tickets
+
+# The proxy has no watch. It is asked when a job here changes, and polled only while it counts IPUs that are not those
+# of running jobs here: at first quickly, since a deleted job's are about to come free.
+FIRST_POLL = 0.2
+SLOWEST_POLL = 10
+IDLE_POLL = 600
+# No job starts on counts that are older.
+FRESH_SECONDS = 1
+# A ticket that keeps IPUs idle for so long is asked whether its task is still there, and again after that long.
+DOUBT_SECONDS = 2
+ASK_AGAIN_SECONDS = 20
+GATHER_SECONDS = 0.02
+
+
+def watch_tickets(cluster: Cluster, namespace: str) -> contextlib.AbstractAsyncContextManager[Informer[Ticket]]:
+    path = collection(namespace, "ConfigMap")
+    return shared(
+        (cluster, path), lambda: Informer(cluster.client, path, read_ticket, attrgetter("name"), selector=SELECTOR)
+    )
+
+
+async def check_proxy(cluster: Cluster) -> None:
+    try:
+        await cluster.vipu.capacity()
+    except KubeError as error:
+        if not error.transient:
+            raise KubeError(
+                f"ipu_priority needs the V-IPU proxy, to see which IPUs are free. {explain(error)}"
+            ) from None
+
+
+async def counts_for(cluster: Cluster, namespace: str, max_age: float) -> Counts:
+    capacity = await cluster.vipu.capacity(max_age)
+    return Counts(capacity.total, capacity.used, capacity.used_in(namespace))
+
+
+class Queue:
+    def __init__(self, cluster: Cluster, namespace: str) -> None:
+        self._cluster, self._namespace = cluster, namespace
+        self._waiters: dict[str, asyncio.Event] = {}
+        # By waiter: what it was last woken for.
+        self._told: dict[str, object] = {}
+        self._places: dict[str, Place] = {}
+        self._changed = asyncio.Event()
+        self._error: KubeError | None = None
+        self._counts: Counts | None = None
+        self._counted_at, self._poll, self._counted_jobs = 0.0, FIRST_POLL, frozenset[object]()
+        # Since when the proxy has counted more IPUs here than the jobs have.
+        self._unowned_since: float | None = None
+        # By ticket: since when it has kept IPUs from one of our waiters.
+        self._doubted: dict[str, float] = {}
+        self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    @contextlib.contextmanager
+    def waiter(self, name: str) -> Iterator[asyncio.Event]:
+        changed = self._waiters[name] = asyncio.Event()
+        self._told.pop(name, None)
+        self._changed.set()
+        if self._error:
+            changed.set()
+        try:
+            yield changed
+        finally:
+            # A later try's waiter may have taken the name.
+            if self._waiters.get(name) is changed:
+                del self._waiters[name]
+                self._told.pop(name, None)
+                self._changed.set()
+
+    def place_of(self, name: str) -> Place | None:
+        if self._error:
+            raise self._error
+        return self._places.get(name)
+
+    async def _run(self) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                self._tickets = await stack.enter_async_context(watch_tickets(self._cluster, self._namespace))
+                self._jobs = await stack.enter_async_context(self._cluster.watch(self._namespace, IPU_JOB))
+                for informer in (self._tickets, self._jobs):
+                    await informer.listed()
+                    stack.enter_context(informer.listening(None, lambda item, change: self._changed.set()))
+                    informer.on_gap.add(self._changed.set)
+                    stack.callback(informer.on_gap.discard, self._changed.set)
+                while True:
+                    until = await self._update()
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(until - time.time()):
+                            await self._changed.wait()
+                    await asyncio.sleep(GATHER_SECONDS)
+        except Exception as error:
+            self._error = error if isinstance(error, KubeError) else KubeError(f"The queue failed: {error!r}")
+            for changed in self._waiters.values():
+                changed.set()
+
+    async def _update(self) -> float:
+        """Returns when to do so again, even if nothing has changed."""
+        self._changed.clear()
+        self._tickets.check()
+        self._jobs.check()
+        try:
+            await self._count_if_due()
+            if self._has_a_turn(self._order()) and time.time() > self._counted_at + FRESH_SECONDS:
+                await self._count()
+            order = self._order()
+            self._wake(order)
+            return min(await self._keep_in_touch(order), self._next_count())
+        except KubeError as error:
+            if not error.transient:
+                raise
+            self._poll = min(2 * self._poll, SLOWEST_POLL)
+            return time.time() + self._poll
+
+    def _job_list(self) -> list[JobStatus]:
+        return [each.job for each in self._jobs.all() if each.job]
+
+    def _order(self) -> list[Place]:
+        assert self._counts
+        return places(self._tickets.all(), self._job_list(), self._counts, time.time())
+
+    def _has_a_turn(self, order: list[Place]) -> bool:
+        return any(place.turn is Turn.NOW and place.ticket.name in self._waiters for place in order)
+
+    async def _count_if_due(self) -> None:
+        jobs = frozenset(
+            (job.uid, job.admitted, job.ended, job.deleting_since, job.instances) for job in self._job_list()
+        )
+        if jobs != self._counted_jobs or self._counts is None:
+            await self._count()
+            self._counted_jobs, self._poll = jobs, FIRST_POLL
+        elif time.time() >= self._next_count():
+            await self._count()
+            self._poll = min(2 * self._poll, SLOWEST_POLL)
+
+    async def _count(self) -> None:
+        began = time.time()
+        counts = await counts_for(self._cluster, self._namespace, max_age=0)
+        unowned = without_a_job(self._job_list(), counts)
+        self._unowned_since = (self._unowned_since or began) if unowned else None
+        has_lingered = self._unowned_since and began >= self._unowned_since + LINGER_SECONDS
+        self._counts, self._counted_at = counts._replace(leaked=unowned if has_lingered else 0), began
+
+    def _next_count(self) -> float:
+        assert self._counts
+        return self._counted_at + (IDLE_POLL if is_explained(self._job_list(), self._counts) else self._poll)
+
+    def _wake(self, order: list[Place]) -> None:
+        """Only those with news. Moving up a place is none, or each start would wake them all."""
+        self._places = {place.ticket.name: place for place in order}
+        for name, changed in self._waiters.items():
+            place = self._places.get(name)
+            news = (place.turn, place.blocked_by, place.ticket.request.job, place.ticket.state) if place else None
+            if self._told.get(name, ...) != news:
+                self._told[name] = news
+                changed.set()
+
+    async def _keep_in_touch(self, order: list[Place]) -> float:
+        """Answers for our waiters, and asks after others. Returns when the next question or answer is due."""
+        now, due = time.time(), [math.inf]
+        for ticket in (place.ticket for place in order if place.ticket.asked_at):
+            if ticket.name in self._waiters:
+                await tickets.annotate(self._cluster, self._namespace, ticket, heard(now), retry_for=0)
+            elif ticket.asked_at and ticket.asked_at + ANSWER_SECONDS > now:
+                due.append(ticket.asked_at + ANSWER_SECONDS)
+        suspects = self._suspects(order)
+        self._doubted = {ticket.name: self._doubted.get(ticket.name, now) for ticket in suspects}
+        for ticket in suspects:
+            ask_at = max(self._doubted[ticket.name] + DOUBT_SECONDS, ticket.heard_at + ASK_AGAIN_SECONDS)
+            if ask_at <= now:
+                await tickets.annotate(
+                    self._cluster, self._namespace, ticket, {ASKED: f"{time.time():.3f}"}, retry_for=0
+                )
+            due.append(max(ask_at, now + DOUBT_SECONDS))
+        return min(due)
+
+    def _suspects(self, order: list[Place]) -> list[Ticket]:
+        """Others' tickets that keep idle IPUs from one of ours. Once one has proved dead, so may all its neighbours."""
+        last = max(
+            (place.position for place in order if place.would_fit and place.ticket.name in self._waiters), default=0
+        )
+        died_by = max(((place.ticket.asked_at or 0) for place in order if place.turn is Turn.ABSENT), default=0)
+        ahead = (
+            place for place in order[:last] if place.ticket.name not in self._waiters and not place.ticket.asked_at
+        )
+        return [
+            place.ticket for place in ahead if place.turn in (Turn.NOW, Turn.NEXT) or place.ticket.heard_at < died_by
+        ]

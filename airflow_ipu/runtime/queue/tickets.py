@@ -1,0 +1,146 @@
+"""The queue's protocol. It has no daemon, so every waiter keeps to these rules.
+
+- A task with a priority leaves a ticket, which is a ConfigMap that holds its job. It has at most one.
+- Each waiter works out the same order from the tickets, the jobs and the proxy's counts (`lifecycle/queue/order.py`).
+- Only a ticket's own waiter creates its job, when its turn has come. It then marks the ticket `started`.
+- A started ticket stays, and holds the task's place and IPUs if the job has to be submitted again.
+  It is marked `done` once no job can follow, and the worker withdraws it.
+- A ticket that keeps IPUs idle is asked for a sign of life, and is passed over while it gives none (`order.py` here).
+- Each write is conditional on the version that was read, and none undoes a later try's.
+
+There is no lock. Two waiters whose watches lag may both start, and the IPU Operator then makes one of them wait.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.lifecycle.queue.tickets import JOB_UID, STATE, Request, Ticket, config_map, job_in, read_ticket
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
+from airflow_ipu.lifecycle.task import actions
+from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan
+from airflow_ipu.runtime.cluster import Cluster, collection, owner_reference
+from airflow_ipu.runtime.task import removal, submit
+from airflow_ipu.spec.naming import Owner, owner_of
+from airflow_ipu.spec.validation import InvalidSpec
+
+WITHDRAWN = Failure(code="turned_away", message="The task's ticket is no longer in the queue.")
+
+
+def _path(namespace: str, name: str) -> str:
+    return f"{collection(namespace, 'ConfigMap')}/{name}"
+
+
+async def find(cluster: Cluster, namespace: str, name: str, retry_for: float | None = None) -> Ticket | None:
+    raw = await cluster.client.find("GET", _path(namespace, name), retry_for=retry_for)
+    return read_ticket(raw) if raw else None
+
+
+async def put(cluster: Cluster, job: JobRef, request: Request, body: Json, owner: Owner) -> Json:
+    """Makes the task's ticket, or gives it this job in place of an earlier one. Returns a reference to it."""
+    wanted, path = config_map(request, body, owner, time.time()), _path(job.namespace, owner.ticket_name)
+    while True:
+        raw = await cluster.client.find("GET", path)
+        ticket = read_ticket(raw) if raw else None
+        try:
+            if raw is None:
+                raw = await cluster.client.create(collection(job.namespace, "ConfigMap"), wanted)
+            elif ticket is None or (ticket.request.job != job.name and _try_of(ticket) <= owner.try_number):
+                unchanged = wanted["metadata"] | {"resourceVersion": raw["metadata"]["resourceVersion"]}
+                await cluster.client.request("PATCH", path, body=wanted | {"metadata": unchanged})
+            return {"apiVersion": "v1", "kind": "ConfigMap", "name": owner.ticket_name, "uid": raw["metadata"]["uid"]}
+        except ApiError as error:
+            if error.status != 409 and not (raw and error.no_such_object):
+                raise
+
+
+async def annotate(
+    cluster: Cluster, namespace: str, ticket: Ticket, notes: Mapping[str, str], retry_for: float | None = None
+) -> bool:
+    """False if the ticket has changed since it was read."""
+    body = {"metadata": {"resourceVersion": ticket.version, "annotations": notes}}
+    try:
+        return await cluster.client.find("PATCH", _path(namespace, ticket.name), body, retry_for) is not None
+    except ApiError as error:
+        if error.status != 409:
+            raise
+        return False
+
+
+async def mark_done(cluster: Cluster, job: JobRef, name: str, retry_for: float) -> None:
+    """It holds no place any more. It stays for the worker, who may know the job's UID from nowhere else."""
+    while (ticket := await find(cluster, job.namespace, name, retry_for)) and ticket.request.job == job.name:
+        if ticket.state == "done" or await annotate(cluster, job.namespace, ticket, {STATE: "done"}, retry_for):
+            return
+
+
+async def withdraw(cluster: Cluster, job: JobRef, owner: Owner) -> actions.Withdrawn:
+    ticket = await find(cluster, job.namespace, owner.ticket_name)
+    if ticket and _try_of(ticket) <= owner.try_number:
+        await delete(cluster, job.namespace, ticket)
+    return actions.Withdrawn(ticket.job_uid if ticket and ticket.request.job == job.name else None)
+
+
+async def withdraw_if_orphan(
+    cluster: Cluster, job: JobRef, name: str, task: TaskFacts, retry_for: float, asking_try: int | None
+) -> None:
+    """Only the ticket of this very job, or one that is no newer than the try which asks."""
+    ticket = await find(cluster, job.namespace, name, retry_for)
+    if ticket is None or not is_orphan(ticket.as_job, task, time.time())[0]:
+        return
+    if ticket.request.job == job.name or (asking_try is not None and _try_of(ticket) <= asking_try):
+        await delete(cluster, job.namespace, ticket, retry_for)
+
+
+async def delete(cluster: Cluster, namespace: str, ticket: Ticket, retry_for: float | None = None) -> None:
+    await cluster.client.delete(_path(namespace, ticket.name), ticket.uid, retry_for)
+
+
+async def delete_if_unchanged(cluster: Cluster, namespace: str, ticket: Ticket) -> None:
+    await cluster.client.delete(_path(namespace, ticket.name), ticket.uid, version=ticket.version)
+
+
+async def start(cluster: Cluster, job: JobRef, name: str) -> str | Failure:
+    """Creates the ticket's job, unless that has been done. Returns the job's UID."""
+    raw = await cluster.client.find("GET", _path(job.namespace, name))
+    ticket = read_ticket(raw) if raw else None
+    owner = ticket and owner_of(ticket.as_job.metadata)
+    if not (raw and ticket and owner):
+        # Someone may have deleted the ticket of a job that is running.
+        status = await cluster.find(job)
+        return status.uid if status and not status.deleting_since else WITHDRAWN
+    if ticket.request.job != job.name:
+        return WITHDRAWN
+    if ticket.state != "waiting":
+        return ticket.job_uid or WITHDRAWN
+    try:
+        created = await submit.create(cluster, job, job_in(raw), owner)
+    except InvalidSpec as error:
+        return Failure(code="bad_spec", message=str(error), action="fail")
+    if not isinstance(created, actions.Created):
+        why = created.message if isinstance(created, actions.QuotaFull) else "its name is taken"
+        return Failure(code="turned_away", message=f"{job} could not be made: {why}.")
+
+    job = job.with_uid(created.uid)
+    for part in ticket.request.parts:
+        await cluster.client.find(
+            "PATCH", _path(job.namespace, part), {"metadata": {"ownerReferences": [owner_reference(job)]}}
+        )
+    while ticket and ticket.request.job == job.name and ticket.state == "waiting":
+        if await annotate(cluster, job.namespace, ticket, {STATE: "started", JOB_UID: created.uid}):
+            return created.uid
+        ticket = await find(cluster, job.namespace, name)
+    if ticket and ticket.job_uid == created.uid:
+        return created.uid
+    # The ticket went meanwhile, so the task will never know of a job that was made only now.
+    if created.is_new:
+        await removal.delete(cluster, job)
+    return WITHDRAWN
+
+
+def _try_of(ticket: Ticket) -> int:
+    owner = owner_of(ticket.as_job.metadata)
+    return owner.try_number if owner else 0

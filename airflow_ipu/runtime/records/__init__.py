@@ -1,0 +1,1 @@
+"""Reads and writes what a task keeps in Airflow."""

@@ -1,0 +1,93 @@
+"""Saves a job's history as it grows, so that another triggerer goes on from the same line of the log."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.logs.transcript import Recorder
+from airflow_ipu.runtime.pacing import Pace
+from airflow_ipu.runtime.records.store import Store
+
+log = logging.getLogger(__name__)
+
+# News comes in bursts, and one save serves each.
+NEWS_SECONDS = 0.5
+# Output can wait, since the kubelet still has whatever came after the last save.
+OUTPUT_SECONDS = 12
+OUTPUT_SAVES = Pace(per_second=2)
+# Saves take turns and then rest, so that they use at most a quarter of the triggerer's one line to Airflow.
+REST_FACTOR = 3
+_turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+class HistorySaver:
+    def __init__(
+        self,
+        store: Store,
+        history: History,
+        recorder: Recorder | None = None,
+        flush_log: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._store, self._history, self._recorder, self._flush_log = store, history, recorder, flush_log
+        self._due = self._has_news = False
+        self._woken: asyncio.Event | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def save_soon(self) -> None:
+        self._has_news = True
+        if self._woken:
+            self._woken.set()
+        self.save_later()
+
+    def save_later(self) -> None:
+        self._due = True
+        if self._task is None:
+            self._task = asyncio.create_task(self._save_while_due())
+
+    async def save_now(self) -> None:
+        if self._task:
+            self._task.cancel()
+        await self._save()
+
+    async def _save_while_due(self) -> None:
+        turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        while self._due:
+            await self._sleep_unless_news(OUTPUT_SECONDS)
+            if not self._has_news:
+                await self._sleep_unless_news(OUTPUT_SAVES.take())
+            await asyncio.sleep(NEWS_SECONDS)
+            async with turn:
+                began, self._due, self._has_news = time.monotonic(), False, False
+                await self._save()
+                await asyncio.sleep(min(REST_FACTOR * (time.monotonic() - began), 1))
+        self._task = self._woken = None
+
+    async def _sleep_unless_news(self, seconds: float) -> None:
+        if not self._has_news:
+            self._woken = asyncio.Event()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._woken.wait()
+
+    async def _save(self) -> None:
+        # What is in the log by the time of a save is then exactly what the save covers.
+        self._flush_log()
+        try:
+            await self._store.histories.save(self._history, self._recorder)
+            await self._store.usage.record_if_due(self._history.usage)
+        except Exception as error:
+            log.warning("Could not save the place in the job's log: %s", type(error).__name__)

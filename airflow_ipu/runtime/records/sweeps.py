@@ -1,0 +1,46 @@
+"""A worker's part in sweeps: it says where its jobs are, and warns if nothing sweeps there."""
+
+from __future__ import annotations
+
+import time
+
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.sweeps import (
+    DATABASE_KEY,
+    RENEW_SECONDS,
+    DatabaseRecord,
+    SweepReport,
+    UsedNamespace,
+    why_unswept,
+)
+from airflow_ipu.runtime.records.airflow import Airflow
+
+
+async def record_namespace(airflow: Airflow, job: JobRef, has_connection: bool) -> None:
+    used = UsedNamespace(
+        conn_id=job.conn_id, namespace=job.namespace, has_connection=has_connection, used_at=time.time()
+    )
+    known = read(UsedNamespace, await airflow.get("variable", used.key))
+    if known and known.has_connection == has_connection and known.used_at > used.used_at - RENEW_SECONDS:
+        return
+    try:
+        await airflow.set("variable", used.key, used.model_dump_json())
+    except Exception:
+        # Of tasks that make one Variable at once, some versions of Airflow refuse all but the first.
+        if await airflow.get("variable", used.key) is None:
+            raise
+
+
+async def warning_about_sweeps(airflow: Airflow, job: JobRef) -> str | None:
+    keys = UsedNamespace(conn_id=job.conn_id, namespace=job.namespace)
+    database = read(DatabaseRecord, await airflow.get("variable", DATABASE_KEY))
+    if database and not database.reap_every:
+        return None
+    used = read(UsedNamespace, await airflow.get("variable", keys.key))
+    report = read(SweepReport, await airflow.get("variable", keys.report_key))
+    why = why_unswept(database, used, report, time.time())
+    return why and (
+        f"Warning: nothing sweeps the namespace {job.namespace}, so a task that is killed may leave its job there. "
+        f"{why} An IPUReapOperator can sweep instead"
+    )

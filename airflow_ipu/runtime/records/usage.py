@@ -1,0 +1,66 @@
+"""Keeps a job's usage record, which is a Variable, so that it outlasts the task and its DAG run.
+
+Whoever makes, follows, scales or deletes a job adds a sample. Nothing here may keep a job from running or from being
+deleted, and the next sweep makes up for a sample that was lost. admin/usage_records.py folds the records into days.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.lifecycle.job.history import history_from
+from airflow_ipu.lifecycle.progress.goodput import usage_of
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.lifecycle.records.usage import JobUsage, merged
+from airflow_ipu.lifecycle.records.usage_days import JOB_PREFIX
+from airflow_ipu.runtime.cluster import Cluster
+from airflow_ipu.runtime.records.airflow import Airflow
+
+SAMPLE_SECONDS = 1
+# While nothing changes but the time, a job that is followed is recorded this often.
+REFRESH_SECONDS = 60
+
+
+async def sample_of(cluster: Cluster, job: JobRef, status: JobStatus) -> JobUsage:
+    """By one quick read of its pods."""
+    history = history_from(status, (), time.time())
+    with contextlib.suppress(KubeError, TimeoutError):
+        async with asyncio.timeout(SAMPLE_SECONDS):
+            history = await cluster.history_of(job, status, retry_for=0)
+    return usage_of(job, status, history, time.time())
+
+
+def with_sample(text: str | None, sample: JobUsage) -> str:
+    """The job's record, from what it was."""
+    record = read(JobUsage, text)
+    return merged([record, sample] if record else [sample])[sample.uid].brief_json()
+
+
+@dataclass
+class UsageRecorder:
+    airflow: Airflow
+    _last: JobUsage | None = None
+
+    async def record(self, *samples: JobUsage | None) -> None:
+        for sample in merged(each for each in samples if each and each.owner).values():
+            with contextlib.suppress(Exception):
+                key = JOB_PREFIX + sample.uid
+                await self.airflow.set("variable", key, with_sample(await self.airflow.get("variable", key), sample))
+                self._last = sample
+
+    async def record_if_due(self, sample: JobUsage | None) -> None:
+        last = self._last
+        if sample and sample.sizes and not (last and _is_alike(last, sample)):
+            await self.record(sample)
+
+
+def _is_alike(earlier: JobUsage, later: JobUsage) -> bool:
+    going_on = [each.times.going_on if each.times else None for each in (earlier, later)]
+    is_recent = later.seen_at < earlier.seen_at + REFRESH_SECONDS
+    return (earlier.uid, earlier.sizes, going_on[0]) == (later.uid, later.sizes, going_on[1]) and is_recent

@@ -1,0 +1,1 @@
+"""Carries out a task's actions. Start with worker.py."""

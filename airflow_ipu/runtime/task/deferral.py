@@ -1,0 +1,173 @@
+"""The triggerer's part of a task: see a wait through, save its outcome, and free the job's devices."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.logs.transcript import Recorder, Transcript
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
+from airflow_ipu.lifecycle.task.actions import Abandon
+from airflow_ipu.lifecycle.task.ownership import ENDED, TaskFacts, is_kept
+from airflow_ipu.runtime.cluster import Clusters, explain, path_of
+from airflow_ipu.runtime.job.follow import follow
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.queue import tickets
+from airflow_ipu.runtime.records.outcomes import Outcomes
+from airflow_ipu.runtime.records.saver import HistorySaver
+from airflow_ipu.runtime.records.store import Store
+from airflow_ipu.runtime.task.abandon import abandon
+from airflow_ipu.runtime.task.health import HealthWatch
+
+# What a trigger tells its worker: the `job_uid` under which it has saved a job's outcome, or else, for a wait that
+# ran no job, that wait's own small `outcome`.
+Event = dict[str, str]
+# The worker deletes the job too, so the trigger does not wait out an outage for it.
+DELETE_SECONDS = 5
+FIRST_CONTACT_SECONDS = 60
+
+
+@dataclass
+class Deferral:
+    wait: waits.Wait
+    store: Store
+    log: TaskLog
+    try_id: str = ""
+    # Called with the time of the last save, before anything is logged.
+    on_resuming: Callable[[float], Awaitable[None]] | None = None
+    _history: History = field(default_factory=History)
+
+    async def run_until_resumable(
+        self, clusters: Clusters, health: HealthWatch, deferred_at: float, heartbeats: int
+    ) -> Event:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(health.await_scheduler(deferred_at, heartbeats))
+            event = await self.run(clusters)
+            await self.log.drain()
+        await health.await_api(self.log.say)
+        return event
+
+    async def run(self, clusters: Clusters) -> Event:
+        wait = self.wait
+        if not isinstance(wait, waits.RunWait | waits.JobStarted):
+            return _inline(await self._out_of_reach(clusters) or await follow(clusters, wait, self.log))
+        recorder = await self._load(wait.job)
+        if self._has_seen_nothing and (outcome := await self._out_of_reach(clusters)):
+            return _inline(outcome)
+        with HistorySaver(self.store, self._history, recorder, self.log.flush) as saver:
+            log = replace(self.log, on_news=saver.save_soon, on_output=saver.save_later)
+            log.say = _recording(recorder, self.log.say)
+            log.show = _recording(recorder, self.log.show or self.log.say)
+            if isinstance(wait, waits.JobStarted):
+                outcome = await follow(clusters, wait, log, self._history)
+                if outcome.failure or wait.then is None:
+                    await saver.save_now()
+                    return _inline(outcome)
+                wait = self.wait = wait.then.model_copy(update={"job": wait.job.with_uid(outcome.uid)})
+            return await self._see_job_through(clusters, wait, log, saver)
+
+    async def _see_job_through(
+        self, clusters: Clusters, wait: waits.RunWait, log: TaskLog, saver: HistorySaver
+    ) -> Event:
+        while True:
+            outcome = await follow(clusters, wait, log, self._history)
+            await saver.save_now()
+            if outcome.failure and outcome.failure.reason == "Deleted" and self._has_seen_nothing:
+                # With another default cluster than the worker's, every job would seem to have been deleted.
+                outcome.failure = Failure(code="cluster", message=f"The triggerer does not find {wait.job}.")
+            if outcome.uid is None or outcome.is_unreached:
+                return _inline(outcome)
+            event = {"job_uid": outcome.uid}
+            outcome = await self._outcomes.save(outcome)
+            try:
+                if isinstance(wait, waits.OwnerWait) and _is_done_with(wait, outcome):
+                    await self._free_devices(clusters, wait, outcome)
+            except KubeError as error:
+                # A job that could not be stopped may yet do well, so it is judged again once the cluster answers.
+                if error.transient and not outcome.is_final and time.time() < (wait.deadline or float("inf")):
+                    continue
+                self.log.say(f"Leaving {wait.job} for the worker to delete: {type(error).__name__}")
+            await self.store.usage.record(self._history.usage)
+            return event
+
+    async def _free_devices(self, clusters: Clusters, wait: waits.OwnerWait, outcome: Outcome) -> None:
+        """Now, and not when a worker is next free. Whether another job follows is for the worker to say."""
+        assert wait.job.uid
+        cluster = await clusters.get(wait.job.conn_id)
+        if wait.ticket_name and outcome.is_final:
+            await tickets.mark_done(cluster, wait.job, wait.ticket_name, DELETE_SECONDS)
+        await cluster.client.delete(path_of(wait.job), wait.job.uid, DELETE_SECONDS)
+        self._history.usage = self._history.usage and self._history.usage.released(time.time())
+        self.log.say(f"Deleted {wait.job}")
+
+    async def cancel(self, clusters: Clusters) -> None:
+        wait = self.wait
+        if not isinstance(wait, waits.OwnerWait | waits.JobStarted):
+            return
+        try:
+            facts = await self.store.task_facts()
+            # Airflow never resets a deferred task, so only a clear can have taken its state away.
+            facts = facts if facts.state else TaskFacts("restarting")
+            action = Abandon(wait.job, wait.job if wait.ticket_name else None, wait.ticket_name or "")
+            deleted = await abandon(action, facts, clusters, self.log)
+            await self.store.usage.record(*deleted, self._history.usage if deleted else None)
+            if wait.job.uid and facts.state in (*ENDED, "restarting"):
+                await self._outcomes.remove(wait.job.uid)
+        except Exception as error:
+            self.log.say(f"Could not delete {wait.job}, so it is left to the reaper: {error}")
+
+    @property
+    def _outcomes(self) -> Outcomes:
+        return Outcomes(self.store.airflow, self.store.task, is_sensors=isinstance(self.wait, waits.JobFinished))
+
+    @property
+    def _has_seen_nothing(self) -> bool:
+        return not (self._history.uid or self._history.job_name)
+
+    async def _out_of_reach(self, clusters: Clusters) -> Outcome | None:
+        """The worker has just reached the cluster. A triggerer that never does must not take that for an outage."""
+        try:
+            if self.wait.connection:
+                await (await clusters.get(self.wait.connection)).check_reachable(FIRST_CONTACT_SECONDS)
+        except KubeError as error:
+            return Outcome(goal=self.wait.goal, failure=Failure(code="cluster", message=explain(error)))
+        return None
+
+    async def _load(self, job: JobRef) -> Recorder:
+        """What an earlier triggerer has seen and logged."""
+        try:
+            self._history = await self.store.histories.load(job)
+        except Exception as error:
+            self.log.say(f"Could not load the place in the job's log, so it starts again: {type(error).__name__}")
+        transcript = self._history.transcript
+        self._history.transcript = None
+        # A trigger of an earlier try may have saved its own after this try had begun.
+        if transcript is None or transcript.try_id != self.try_id:
+            transcript = Transcript(try_id=self.try_id)
+        transcript.has_failed_over |= not self._has_seen_nothing
+        if self.on_resuming:
+            await self.on_resuming(transcript.saved_at)
+        return Recorder(transcript)
+
+
+def _inline(outcome: Outcome) -> Event:
+    return {"outcome": outcome.brief_json()}
+
+
+def _recording(recorder: Recorder, write: Callable[[str], None]) -> Callable[[str], None]:
+    def record_and_write(line: str) -> None:
+        recorder.add(time.time(), line)
+        write(line)
+
+    return record_and_write
+
+
+def _is_done_with(wait: waits.OwnerWait, outcome: Outcome) -> bool:
+    if outcome.failure is None:
+        return isinstance(wait, waits.OwnJobFinished) and not is_kept(wait.keep, None)
+    return outcome.failure.code != "deleted" and not is_kept(wait.keep, outcome.failure)

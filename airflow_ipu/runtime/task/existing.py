@@ -1,0 +1,60 @@
+"""Acts on a job that is already there: finds it by its own name or its Service's, and scales it."""
+
+from __future__ import annotations
+
+import re
+
+from airflow_ipu.kinds import KINDS
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.runtime.cluster import Cluster, path_of
+from airflow_ipu.runtime.records.usage import UsageRecorder, sample_of
+from airflow_ipu.runtime.task import services
+from airflow_ipu.spec.naming import JOB_LABEL, SERVICE_LABEL
+
+_IS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
+
+async def locate(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus | None]:
+    """The job, where a bare name may also be that of the Service in front of it."""
+    if job.uid is None and (other := await _of_another_kind(cluster, job)):
+        return other
+    status = await cluster.find(job)
+    if status is None and job.uid is None:
+        try:
+            service = await services.find(cluster, job.namespace, job.name)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            service = None
+        if service and (name := services.job_behind(service)):
+            kind = next((ref["kind"] for ref in service["metadata"].get("ownerReferences", ())), job.kind)
+            job = job.model_copy(update={"name": name, "kind": kind})
+            status = await cluster.find(job)
+    return job.with_uid(status.uid) if status else job, status
+
+
+async def _of_another_kind(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus] | None:
+    """A bare name is taken for an IPUJob's, unless one of our jobs of another kind has it."""
+    for kind in KINDS.keys() - {job.kind} if job.kind == JobRef.model_fields["kind"].default else ():
+        like = job.model_copy(update={"kind": kind})
+        for status in await cluster.labelled(like, f"{JOB_LABEL}={job.name}") if _IS_LABEL.fullmatch(job.name) else ():
+            if status.name == job.name:
+                return like.sibling(job.name, status.uid), status
+    return None
+
+
+async def url_of(cluster: Cluster, job: JobRef, status: JobStatus) -> str | None:
+    name = status.metadata.get(SERVICE_LABEL)
+    service = await services.find(cluster, job.namespace, name) if name else None
+    return services.url_of(cluster, service) if service else None
+
+
+async def set_instances(cluster: Cluster, job: JobRef, instances: int, usage: UsageRecorder) -> None:
+    # The pods of instances that are scaled away will leave no trace.
+    status = await cluster.find(job)
+    if status and status.instances != instances:
+        await usage.record(await sample_of(cluster, job, status))
+    scale = {"metadata": {"uid": job.uid}, "spec": {"replicas": instances}}
+    await cluster.client.request("PATCH", f"{path_of(job)}/scale", body=scale)

@@ -1,0 +1,140 @@
+"""Carries out the life cycle's actions in the cluster, each to the event that it ends in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
+from airflow_ipu.lifecycle.task import actions
+from airflow_ipu.lifecycle.task.actions import Action, Event
+from airflow_ipu.lifecycle.task.ownership import retention
+from airflow_ipu.lifecycle.task.plan import Choice, Plan
+from airflow_ipu.runtime.cluster import Cluster, Clusters
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.queue import order, tickets
+from airflow_ipu.runtime.records import sweeps
+from airflow_ipu.runtime.records.store import Store
+from airflow_ipu.runtime.task import code, existing, removal, services, submit
+from airflow_ipu.runtime.task.git import FetchFailed
+from airflow_ipu.spec.masking import NameTest, Redact, masked_manifest
+from airflow_ipu.spec.naming import EXPIRES_ANNOTATION
+from airflow_ipu.spec.validation import InvalidSpec
+
+
+@dataclass
+class Performer:
+    """For one ledger, which it does not change."""
+
+    ledger: Ledger
+    plan: Plan
+    store: Store
+    clusters: Clusters
+    log: TaskLog
+    redact: Redact
+    is_sensitive: NameTest
+
+    async def perform(self, action: Action) -> Event:
+        try:
+            return await self._perform(action)
+        except InvalidSpec as error:
+            return Failure(code="bad_spec", message=str(error), action="fail")
+
+    async def _perform(self, action: Action) -> Event:
+        match action:
+            case actions.Prepare(choice):
+                return await submit.prepare(await self.clusters.get(choice.conn_id), choice, self.plan, self.ledger)
+            case actions.Pack(job, choice):
+                return await self._pack(await self.clusters.get(job.conn_id), job, choice)
+            case actions.Create(job, choice):
+                return await self._create(await self.clusters.get(job.conn_id), job, choice)
+            case actions.Enqueue(job, choice):
+                return await self._enqueue(await self.clusters.get(job.conn_id), job, choice)
+            case actions.Withdraw(job):
+                return await tickets.withdraw(await self.clusters.get(job.conn_id), job, self.ledger.owner)
+            case actions.Find(job):
+                return await self._find(await self.clusters.get(job.conn_id), job)
+            case actions.Retain():
+                return await self._retain(await self.clusters.get(action.job.conn_id), action)
+            case actions.Publish(job, serving):
+                cluster = await self.clusters.get(job.conn_id)
+                return await services.publish(cluster, job, serving, self.ledger.owner.installation, self.log)
+            case actions.Delete(jobs):
+                return await self._delete(jobs)
+        raise TypeError(action)
+
+    async def _pack(self, cluster: Cluster, job: JobRef, choice: Choice) -> actions.Packed | Failure:
+        assert choice.code
+        try:
+            snapshot, archive = await code.take(cluster, job.namespace, choice.code, self.log)
+        except FetchFailed as error:
+            return Failure(code="no_code", message=f"Could not clone {choice.code.git}. {error}")
+        await self.store.save_archive(snapshot, archive, keeping=self.ledger.snapshots.values())
+        return actions.Packed(snapshot)
+
+    async def _create(self, cluster: Cluster, job: JobRef, choice: Choice) -> Event:
+        body, archive = await self._submission(cluster, job, choice)
+        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+            return failure
+        had_room = await submit.has_room(cluster, choice)
+        await submit.create_companions(cluster, job, body, dry_run=True)
+        event = await submit.create(cluster, job, body, self.ledger.owner, self.redact)
+        if isinstance(event, actions.Created):
+            job = job.with_uid(event.uid)
+            await submit.create_companions(cluster, job, body)
+            if snapshot := choice.snapshot_in(self.ledger):
+                await code.send(cluster, job, snapshot, archive)
+            await self.store.usage.record(event.usage and event.usage.model_copy(update={"had_room": had_room}))
+        return event
+
+    async def _enqueue(self, cluster: Cluster, job: JobRef, choice: Choice) -> Event:
+        body, archive = await self._submission(cluster, job, choice)
+        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+            return failure
+        await order.check_proxy(cluster)
+        await submit.check(cluster, job, body, self.redact)
+        request = self.plan.request(choice, job.name, self.ledger)
+        ticket = await tickets.put(cluster, job, request, body, self.ledger.owner)
+        if snapshot := choice.snapshot_in(self.ledger):
+            await code.send(cluster, job, snapshot, archive, ticket)
+        return actions.Queued()
+
+    async def _submission(self, cluster: Cluster, job: JobRef, choice: Choice) -> tuple[Json, bytes]:
+        """The job, and the archive of its code."""
+        snapshot = choice.snapshot_in(self.ledger)
+        archive = (await self.store.load_archives()).get(snapshot) if snapshot else b""
+        if archive is None:
+            raise InvalidSpec(
+                "code: Airflow no longer has the code that this task took; clear it to take the code anew"
+            )
+        if archive:
+            await code.check_may_send(cluster, job.namespace)
+        await sweeps.record_namespace(self.store.airflow, job, cluster.config.is_defined)
+        body = self.plan.submission(choice, job.name, self.ledger, self.redact)
+        # First, so that a job that the cluster refuses can be seen too.
+        masked = masked_manifest(body, self.redact, self.is_sensitive)
+        await self.store.save_manifest(self.ledger.owner.try_number, masked)
+        return body, archive
+
+    async def _find(self, cluster: Cluster, job: JobRef) -> actions.Found:
+        if self.ledger.ticket_for and job.uid is None:
+            ticket = await tickets.find(cluster, job.namespace, self.ledger.owner.ticket_name)
+            job = job.with_uid(ticket.job_uid if ticket and ticket.request.job == job.name else None)
+        return actions.Found(*await existing.locate(cluster, job))
+
+    async def _retain(self, cluster: Cluster, retain: actions.Retain) -> actions.Released:
+        annotations = retention(retain.why, retain.until)
+        await cluster.annotate(retain.job, annotations)
+        if retain.why == "kept":
+            expiry = f", which the reaper does after {annotations[EXPIRES_ANNOTATION]}" if retain.until else ""
+            self.log.say(f"Keeping {retain.job}. It may hold its IPUs until it is deleted{expiry}")
+        return actions.Released()
+
+    async def _delete(self, jobs: list[JobRef]) -> actions.Deleted:
+        still_going = []
+        for job in jobs:
+            if going := await removal.remove(await self.clusters.get(job.conn_id), job, self.store.usage):
+                self.log.say(f"Deleting {job}")
+                still_going.append(going)
+        return actions.Deleted(still_going)

@@ -1,0 +1,53 @@
+"""Deleting a job, which is the only confirmed way to free its IPUs."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from airflow_ipu.kinds import POD, observe
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.runtime.cluster import Cluster, collection, path_of
+from airflow_ipu.runtime.records.usage import UsageRecorder, sample_of
+from airflow_ipu.runtime.task import services
+from airflow_ipu.spec.naming import JOB_LABEL, SERVICE_LABEL
+
+
+class Deleted(NamedTuple):
+    # With its UID.
+    job: JobRef
+    # For the caller to record. None if someone else had deleted it already.
+    usage: JobUsage | None
+
+
+async def delete(cluster: Cluster, job: JobRef, retry_for: float | None = None) -> Deleted | None:
+    """Deletes the job and its Service. None if the job had already gone."""
+    status = await cluster.find(job, retry_for)
+    if status is None:
+        return None
+    service = status.metadata.get(SERVICE_LABEL)
+    usage = None
+    if not status.deleting_since:
+        usage = await sample_of(cluster, job, status)
+        if service and not services.is_published(status):
+            await services.rule_out(cluster, job, service, retry_for)
+        await cluster.client.delete(path_of(job), status.uid, retry_for)
+        usage = usage.released(time.time())
+    if service:
+        await services.remove(cluster, job, service, retry_for)
+    return Deleted(job.with_uid(status.uid), usage)
+
+
+async def remove(cluster: Cluster, job: JobRef, usage: UsageRecorder | None = None) -> JobRef | None:
+    """Deletes the job. Returns it, with its UID, unless nothing of it is left to wait for."""
+    if deleted := await delete(cluster, job):
+        if usage:
+            await usage.record(deleted.usage)
+        return deleted.job
+    async for raw in cluster.client.items(collection(job.namespace, "Pod"), labelSelector=f"{JOB_LABEL}={job.name}"):
+        seen = observe(POD, raw)
+        if seen and seen.pod and seen.pod.phase not in ("Succeeded", "Failed"):
+            # A job that was started from the queue may be known only by its name.
+            return job.with_uid(job.uid or seen.pod.job_key)
+    return None
