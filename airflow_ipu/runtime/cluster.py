@@ -119,7 +119,8 @@ class Cluster:
         return given or self.config.namespace or (await self.client.keyring.get()).namespace
 
     def watch(self, namespace: str, kind: JobKind) -> contextlib.AbstractAsyncContextManager[Informer[Observed]]:
-        path, read = collection(namespace, kind.name), partial(observe, kind)
+        path = collection(namespace, kind.name)
+        read = partial(observe, kind)
         return shared((self, path), lambda: Informer(self.client, path, read, attrgetter("key"), needles(kind)))
 
     async def find(self, job: JobRef, retry_for: float | None = None) -> JobStatus | None:
@@ -163,7 +164,8 @@ class Cluster:
 
     async def history_of(self, job: JobRef, status: JobStatus, retry_for: float | None = None) -> History:
         """What one look at the job's labelled pods shows."""
-        path, selector = collection(job.namespace, "Pod"), f"{JOB_LABEL}={job.name}"
+        path = collection(job.namespace, "Pod")
+        selector = f"{JOB_LABEL}={job.name}"
         found = [observe(POD, raw) async for raw in self.client.items(path, retry_for, labelSelector=selector)]
         return history_from(status, [each.pod for each in found if each and each.pod], time.time())
 
@@ -221,6 +223,6 @@ def explain(error: KubeError) -> str:
     if isinstance(error, ApiError) and error.status == 404 and "ipujobs" in str(error) and not error.no_such_object:
         return f"The cluster has no IPUJob resource. Is the IPU Operator installed? ({error})"
     if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
-        flag = " --accelerators" * ('"jobs"' in error.message)
+        flag = " --accelerators" if '"jobs"' in error.message else ""
         return f"{error.message}. `airflow-ipu rbac{flag}` prints the Role that is needed."
     return str(error)

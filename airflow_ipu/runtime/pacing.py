@@ -19,6 +19,7 @@ class Pace:
 
     def take(self, turns: int = 1) -> float:
         """Returns the seconds until the first of them."""
-        loop, backlog = asyncio.get_running_loop(), self.backlog
+        loop = asyncio.get_running_loop()
+        backlog = self.backlog
         self._free_at[loop] = loop.time() + backlog + turns * self._gap
         return backlog

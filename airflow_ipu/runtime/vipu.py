@@ -37,14 +37,16 @@ class Capacity:
 
 class VipuProxy:
     def __init__(self, client: Client, url: str | None, service: str) -> None:
-        self._client, self._url = client, url and url.rstrip("/")
+        self._client = client
+        self._url = url and url.rstrip("/")
         namespace, _, name = service.rpartition("/")
         self._path = f"/api/v1/namespaces/{namespace}/services/{name}/proxy"
         self._answers: dict[int | None, tuple[float, asyncio.Task[Json | KubeError]]] = {}
 
     async def capacity(self, max_age: float = 10) -> Capacity:
         reply = await self._shared_answer(None, max_age)
-        used, free = _number(reply, "total", "used"), _number(reply, "total", "available")
+        used = _number(reply, "total", "used")
+        free = _number(reply, "total", "available")
         counts = {name: each.get("used") for name, each in reply.items() if name != "total" and isinstance(each, dict)}
         return Capacity(used, free, {name: count for name, count in counts.items() if isinstance(count, int)})
 
@@ -65,7 +67,8 @@ class VipuProxy:
             if size == 1 or await self.free_partitions(size, max_age=10):
                 return False
             # A job may have come or gone between two answers, so the second refusal lies between two counts.
-            before, room = await self.capacity(max_age=0), await self.free_partitions(size, max_age=0)
+            before = await self.capacity(max_age=0)
+            room = await self.free_partitions(size, max_age=0)
             answers_at_all = await self.free_partitions(1, max_age=0) == before.total
             return answers_at_all and not (room or before.used or (await self.capacity(max_age=0)).used)
         except KubeError:

@@ -214,6 +214,39 @@ def test_the_api_server_runs_no_plugin_of_an_unlisted_connection_and_says_so(sce
     assert "api_server" not in (airflow.home / "plugin-ran").read_text().replace("-", "_")
 
 
+def hours(airflow, dag_id):
+    lines = get(airflow, "/api/usage", "admin", seconds=86400).json()["totals"]
+    return sum(line["hours"] for line in lines if line["group"] == dag_id)
+
+
+def records_of_jobs(airflow):
+    return execute(airflow, "SELECT key FROM variable WHERE key LIKE 'airflow_ipu_job_%'")
+
+
+def test_82_hours_outlast_their_dag_and_a_service_that_is_deleted_by_hand(scene, airflow, ipu_sandbox):
+    service = scene("counted_service")
+    assert service.ends() == "success"
+    sweeps_pass(airflow, service, 5)
+    airflow.api("DELETE", "/dags/counted_service")
+    remove_jobs(ipu_sandbox, service.namespace)
+    wait_for(lambda: not records_of_jobs(airflow), "every job to be folded into its day", every=1)
+    made, freed = (
+        ipu_sandbox.journal(event, service.namespace)[0]["at"] for event in ("partition_made", "partition_freed")
+    )
+    assert 3600 * hours(airflow, "counted_service") == pytest.approx(freed - made, abs=5)
+
+
+def test_82_hours_that_version_1_1_recorded_count_once(scene, airflow):
+    task = scene("plain").release()
+    assert task.ends() == "success"
+    for _ in range(2):
+        airflow.run("tests.airflow_live.older_usage", task.run.dag_id, task.run.run_id, "job")
+        assert hours(airflow, "older") == pytest.approx(4)
+        wait_for(lambda: task.run.xcom("job", "ipu_usage") is None, "the old records to be folded", every=1)
+    airflow.api("DELETE", task.run.path)
+    assert hours(airflow, "older") == pytest.approx(4)
+
+
 @pytest.mark.skipif(not compat.HAS_STATE_STORES, reason="Before Airflow 3.3, a task's state is a Variable")
 def test_80_a_ledger_expires_only_once_its_task_has_ended(scene, airflow):
     task = scene("plain").started()

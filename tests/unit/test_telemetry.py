@@ -18,6 +18,7 @@ def test_metrics_reach_statsd():
     pytest.importorskip("statsd")
     code = """
 import airflow.settings
+from airflow_ipu.lifecycle.task.restarts import Recovery
 from airflow_ipu.integration import telemetry
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.lifecycle.records.outcome import Outcome

@@ -24,7 +24,9 @@ def suspended(job: JobStatus, history: History, wait: JobWait, now: float) -> Ve
 
 def waiting_for_nodes(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict | None:
     """Where each pod holds its own devices, a pod without a node is in the queue, and not slow to start."""
-    job, timeouts, unplaced = instances.job, wait.timeouts, [pod for pod in instances.live if not pod.scheduled_at]
+    job = instances.job
+    timeouts = wait.timeouts
+    unplaced = [pod for pod in instances.live if not pod.scheduled_at]
     if job.kind.uses_partitions or job.kind.evictable:
         return None
     if stuck := starting_of([pod for pod in instances.live if pod.is_stuck], 0, wait, now):

@@ -29,7 +29,8 @@ def recognise(job: JobStatus, wait: RunWait) -> None:
 
 def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> None:
     """Gives the outcome a result for each shard, or a failure. Any instance's report covers them all."""
-    report = next((each for text in reports if _is_report(each := json.loads(text or "null"), batch)), None)
+    values = (json.loads(text or "null") for text in reports)
+    report = next((value for value in values if _is_report(value, batch)), None)
     if report is None:
         message = (
             "The job has ended, but its report on the shards was not read. Those that are done will not run again."
@@ -37,8 +38,8 @@ def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> N
         outcome.failure = Failure(code="job_failed", action="restart", reason="NoReport", message=message)
     elif ending := next((name for name in ENDINGS if name in report), None):
         outcome.failure = ENDINGS[ending].model_copy(update={"message": str(report[ending])})
-    elif len(failed := [index for index, slot in enumerate(report["slots"]) if not slot]) > batch.max_failed:
-        outcome.failure = _failure(report["failures"], len(failed), batch)
+    elif report["slots"].count([]) > batch.max_failed:
+        outcome.failure = _failure(report["failures"], report["slots"].count([]), batch)
     else:
         outcome.results = [json.dumps(slot[0]) if slot else None for slot in report["slots"]]
 
@@ -47,9 +48,8 @@ def _is_report(value: Any, batch: Batch) -> bool:
     """A shard's own ::ipu-result:: line may be the last that was read."""
     if not isinstance(value, dict) or value.get("shards") != batch.count:
         return False
-    return bool(value.keys() & ENDINGS.keys()) or (
-        isinstance(slots := value.get("slots"), list) and len(slots) == batch.count
-    )
+    slots = value.get("slots")
+    return bool(value.keys() & ENDINGS.keys()) or (isinstance(slots, list) and len(slots) == batch.count)
 
 
 def _failure(described: list[dict[str, Any]], count: int, batch: Batch) -> Failure:
@@ -57,8 +57,8 @@ def _failure(described: list[dict[str, Any]], count: int, batch: Batch) -> Failu
         why = shard.get("why") or f"exit code {shard['exit_code']}"
         return f"{shard['name']}, after {shard['attempts']} attempt{'s' * (shard['attempts'] > 1)}: {why}"
 
-    more = f"; and {count - len(described):,} more" * (count > len(described))
-    allowed = f", and max_failed_shards is {batch.max_failed}" * (batch.max_failed > 0)
+    more = f"; and {count - len(described):,} more" if count > len(described) else ""
+    allowed = f", and max_failed_shards is {batch.max_failed}" if batch.max_failed else ""
     return Failure(
         code="shards_failed",
         message=f"{count:,} of {batch.count:,} shards failed{allowed}: {'; '.join(map(words, described))}{more}.",

@@ -152,19 +152,23 @@ class History(Stored):
     @property
     def progress(self) -> ProgressSummary:
         last = self.metrics.last if self.metrics else {}
-        step, total, due_at = last.get(STEP), self.total or last.get(TOTAL), None
+        step = last.get(STEP)
+        total = self.total or last.get(TOTAL)
+        due_at = None
         running = (pod.activity for pod in self.pods.values() if not pod.ended)
         if total and (activity := max(running, key=lambda each: each.advances, default=None)):
             due_at = activity.reaches(total)
         return ProgressSummary(uid=self.uid, step=step, total=total, due_at=due_at, silent_since=self.silent_since)
 
     def see_job(self, job: JobStatus, now: float) -> None:
-        self.uid, self.completed_at = job.uid, job.finished_at
+        self.uid = job.uid
+        self.completed_at = job.finished_at
         written_at = min(now, job.status_written_at or now)
         if job.admitted and self.admitted_at is None:
             self.admitted_at = written_at
         if job.status_text != self.status_text or not self.status_since:
-            self.status_text, self.status_since = job.status_text, written_at
+            self.status_text = job.status_text
+            self.status_since = written_at
         for run in self.pods.values():
             if run.instance is None and run.worker is None:
                 run.instance, run.worker = role_in_format_1(run.name, run.container, run.decides, job)
@@ -177,11 +181,15 @@ class History(Stored):
                 name=pod.name, uid=pod.uid, created_at=pod.created_at, instance=instance, worker=worker, decides=decides
             )
         run = self.pods[pod.uid]
-        run.node, run.scheduled_at = pod.node or run.node, run.scheduled_at or pod.scheduled_at
+        run.node = pod.node or run.node
+        run.scheduled_at = run.scheduled_at or pod.scheduled_at
         if pod.scheduled_at and (admitted_at := self._admission_by(run, job)):
             self.admitted_at = min(self.admitted_at or now, admitted_at)
         if run.vanished:
-            run.ended_at, run.gone, run.cause, run.log_read = None, False, None, False
+            run.ended_at = None
+            run.gone = False
+            run.cause = None
+            run.log_read = False
         # What is done to a pod after its end does not change how it ended, or when.
         if not run.ended:
             main = _see_containers(run, pod, job, now)
@@ -226,7 +234,9 @@ class History(Stored):
         run = self.pods[uid]
         run.eviction_unchecked = False
         if message is not None:
-            run.cut_short, run.reason, run.message = True, "Evicted", message
+            run.cut_short = True
+            run.reason = "Evicted"
+            run.message = message
 
     def see_deleted(self, uid: str, now: float) -> None:
         """We saw the deletion itself, so a pod that had not ended by then was cut short."""
@@ -235,16 +245,19 @@ class History(Stored):
 
     def see_absent(self, uid: str, now: float) -> None:
         run = self.pods[uid]
-        run.gone, run.ready = True, False
+        run.gone = True
+        run.ready = False
         if not run.ended:
             run.cut_short |= run.stop_asked_at is not None
-            run.ended_at, run.reason = run.stop_asked_at or now, "" if run.cut_short else "Vanished"
+            run.ended_at = run.stop_asked_at or now
+            run.reason = "" if run.cut_short else "Vanished"
             run.noticed_at = run.noticed_at or now
 
     def see_time(self, now: float) -> None:
         for run in self.pods.values():
             if not run.ended and run.stop_due_at is not None and now >= run.stop_due_at + STOP_SLACK:
-                run.ended_at, run.cut_short = run.stop_due_at, True
+                run.ended_at = run.stop_due_at
+                run.cut_short = True
 
 
 def history_from(job: JobStatus, pods: Iterable[PodStatus], now: float) -> History:
@@ -263,22 +276,28 @@ def _see_containers(run: PodRun, pod: PodStatus, job: JobStatus, now: float) -> 
     own = max(pod.containers, key=lambda each: (each.command == job.launcher_command, each.name == job.containers[0]))
     logged = pod.unfinished_init or own
     main = pod.unfinished_init or _furthest_behind(own, pod, job)
-    run.container, run.blocking_container = logged.name, "" if main.name == logged.name else main.name
+    run.container = logged.name
+    run.blocking_container = "" if main.name == logged.name else main.name
     if not pod.unfinished_init:
         run.started_at = main.started_at and min(run.started_at or now, main.started_at)
-    run.labelled, run.ready = pod.labelled, pod.ready and main.running and pod.stop_due_at is None
+    run.labelled = pod.labelled
+    run.ready = pod.ready and main.running and pod.stop_due_at is None
     # A kubelet also counts a restart of a container that it has merely lost track of.
     if pod.restarts_in_place and main.restarts > run.restarts_in_place:
-        run.restarts_in_place, run.activity = main.restarts, Activity(heard_at=now, advanced_at=now)
+        run.restarts_in_place = main.restarts
+        run.activity = Activity(heard_at=now, advanced_at=now)
     run.activity.bound_lag(main.clock_lag)
-    run.exit_code, run.reason = main.exit_code, pod.reason or main.reason
+    run.exit_code = main.exit_code
+    run.reason = pod.reason or main.reason
     if main.exit_code == 0 and not pod.reason:
         run.message = masked_result(main.message, job.secrets)
     else:
         run.message = masked((pod.reason and pod.message) or main.message or pod.message, job.secrets)
-    run.message_limit, run.init_container = pod.message_limit, main.name if pod.unfinished_init and main.running else ""
+    run.message_limit = pod.message_limit
+    run.init_container = main.name if pod.unfinished_init and main.running else ""
     if run.obstacle and not run.waits_silently:
-        run.obstacle, run.stuck_at = None, None
+        run.obstacle = None
+        run.stuck_at = None
     run.stuck_at = run.stuck_at or (now if run.is_stuck else None)
     return main
 
@@ -295,7 +314,8 @@ def _see_stop(run: PodRun, pod: PodStatus, main: ContainerStatus) -> None:
     # A disruption can be called off, but a deletion cannot; and its timestamp moves as the grace period is cut.
     earlier = run.stop_asked_at if run.stop_due_at else None
     run.stop_asked_at = min(filter(None, (earlier, pod.stop_asked_at)), default=None)
-    run.stop_due_at, run.disruption = pod.stop_due_at, pod.disruption
+    run.stop_due_at = pod.stop_due_at
+    run.disruption = pod.disruption
     # A pod that was seen running once asked to stop needs no clock. A tie counts too: better a restart than a lie.
     ran_on = run.cut_short or main.exit_code is None
     run.cut_short = run.stop_asked_at is not None and (ran_on or run.stop_asked_at <= (main.finished_at or 0))

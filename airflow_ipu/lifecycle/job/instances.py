@@ -89,7 +89,8 @@ class Instances(list[Instance]):
                 self[pod.instance].roles.setdefault(pod.worker, []).append(pod)
             elif places := self._places_for(pod):
                 min(places, key=_need_of_a_pod).append(pod)
-        self.job, self.all_identified = job, all(pod.instance is not None for pod in pods if pod.decides)
+        self.job = job
+        self.all_identified = all(pod.instance is not None for pod in pods if pod.decides)
         self.latest = [pod for instance in self for pod in instance.latest]
         self.deciding = [pod for pod in self.latest if pod.decides]
         self.live = [pod for pod in self.latest if not pod.ended]

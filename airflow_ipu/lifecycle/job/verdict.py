@@ -81,7 +81,8 @@ def _watched(pending: Pending, instances: Instances, history: History, wait: Run
     if failure := watchdog.alarm(history, only_final=False) or watchdog.hang(instances, history, wait, now):
         return failure
     until = min(pending.until, watchdog.next_due(instances, history, wait, now))
-    if (limit := wait.timeouts.run) and history.admitted_at and watchdog.is_watched(wait):
+    limit = wait.timeouts.run
+    if limit and history.admitted_at and watchdog.is_watched(wait):
         earlier = wait.earlier_seconds if isinstance(wait, waits.OwnerWait) else 0
         # The time of admission is cut to whole seconds.
         left = limit + 1 - earlier - times_of(instances, history, wait, now).on_devices
@@ -177,13 +178,15 @@ def _failed_pods(instances: Instances, wait: RunWait) -> list[PodRun]:
 
 
 def _after_failure(instances: Instances, history: History, wait: RunWait, now: float) -> Verdict | None:
-    job, grace = instances.job, wait.timeouts.restart_grace
+    job = instances.job
+    grace = wait.timeouts.restart_grace
     if failed := _failed_pods(instances, wait):
         # Whatever is being stopped may still be writing its checkpoint, and may be the real cause.
         if stopping := stopping_of(instances.live, "restarting"):
             return stopping
         pod = first_to_fail(failed)
-        cause, failed_at = _cause(pod, job, wait), max(each.ended_at or 0 for each in (*failed, *instances.deciding))
+        cause = _cause(pod, job, wait)
+        failed_at = max(each.ended_at or 0 for each in (*failed, *instances.deciding))
         disrupted = pod.vanished or (cause.action == "restart" and (pod.cut_short or pod.gone))
         instance = instances.of(pod)
         restart = job.kind.expected_restart(job, max(instance.attempts, 1), pod.exit_code, disrupted)
@@ -193,8 +196,10 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
         new_pods = [] if job.finished_at or job.completed else instance.pods_of_a_later_attempt(pod)
     elif job.ended and not instances.running and (history.admitted_at or job.has_run):
         message = f"{wait.job} is {job.status_text} ({job.message}), and no pod is left to say why."
-        cause, failed_at = Failure(code="job_failed", reason=job.status_text, message=message), history.status_since
-        restart, new_pods = job.kind.expected_restart(job, 1, None, True), []
+        cause = Failure(code="job_failed", reason=job.status_text, message=message)
+        failed_at = history.status_since
+        restart = job.kind.expected_restart(job, 1, None, True)
+        new_pods = []
     else:
         return None
     if half_restarted := _half_restarted(new_pods, job, wait, now):
@@ -230,7 +235,9 @@ def _half_restarted(new_pods: list[PodRun], job: JobStatus, wait: RunWait, now: 
 
 
 def _under_way(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict:
-    job, admitted_at, timeouts = instances.job, history.admitted_at or 0, wait.timeouts
+    job = instances.job
+    admitted_at = history.admitted_at or 0
+    timeouts = wait.timeouts
     if verdict := stopping_of(instances.live, "running") or starting_of(instances.live, admitted_at, wait, now):
         return verdict
     if not instances.running:
@@ -256,7 +263,8 @@ def _under_way(instances: Instances, history: History, wait: JobWait, now: float
 def _scaling(job: JobStatus, history: History, wait: waits.JobScaled, now: float) -> Verdict:
     """Pods are counted here, since those of the instances that were scaled away must go too."""
     live = [pod for pod in history.pods.values() if not pod.ended and pod.decides]
-    wanted, ready = wait.instances * job.workers, sum(pod.ready for pod in live)
+    wanted = wait.instances * job.workers
+    ready = sum(pod.ready for pod in live)
     if ready == wanted == len(live):
         return Reached()
     change = starting_of(live, wait.since, wait, now) or stopping_of(live, "waiting") or Pending("waiting")

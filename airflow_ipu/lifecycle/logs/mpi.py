@@ -96,7 +96,8 @@ class RankLines:
         if pieces:
             yield self._take(pieces[-1][0])
         while sum(map(len, self._unfinished.values())) > MAX_HELD_BYTES:
-            self._in_doubt.add(oldest := next(iter(self._unfinished)))
+            oldest = next(iter(self._unfinished))
+            self._in_doubt.add(oldest)
             yield self._take(oldest)
 
     def _take(self, tag: bytes) -> bytes:

@@ -34,10 +34,12 @@ class LogReader:
 
     def __init__(self, cursor: Cursor, on_output: Callable[[str, bytes], None] = lambda stamp, text: None) -> None:
         """`on_output` gets each piece of text that is new, at once. Only a line's first piece has a timestamp."""
-        self.cursor, self._on_output = cursor, on_output
+        self.cursor = cursor
+        self._on_output = on_output
         self._to_skip = cursor.count
         self._replaying = bool(cursor.stamp)
-        self._partial, self._length = bytearray(), 0
+        self._partial = bytearray()
+        self._length = 0
         self.first_stamp: str | None = None
         self.has_had_bytes = False
 
@@ -57,9 +59,11 @@ class LogReader:
 
     def flush(self) -> Iterator[bytes]:
         """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
-        line, self._partial = bytes(self._partial), bytearray()
+        line = bytes(self._partial)
+        self._partial = bytearray()
         # The kubelet's own complaints have no timestamp.
-        if (match := _STAMP.match(line)) and self._count(stamp := _stamp_in(match)):
+        match = _STAMP.match(line)
+        if match and self._count(stamp := _stamp_in(match)):
             self._on_output("" if self.cursor.unfinished else stamp, self._take_new(line, match.end()).rstrip(b"\r"))
             self.cursor.unfinished = self._length = 0
             yield line[match.end() :]

@@ -80,10 +80,12 @@ class Recorder:
             self.unwanted.append(key)  # It was dropped while it was being stored.
 
     def _seal(self) -> None:
-        chunks, packed = self._transcript.chunks, _packed(self._newest)
+        chunks = self._transcript.chunks
+        packed = _packed(self._newest)
         chunks.append(Chunk(key=f"output_{zlib.crc32(self._newest):08x}", lines=self._newest.count(b"\n")))
         self.unsaved[chunks[-1].key] = packed
-        self._newest, self._size = bytearray(), 0
+        self._newest = bytearray()
+        self._size = 0
         if len(chunks) > FIRST_CHUNKS + LAST_CHUNKS:
             dropped = chunks.pop(FIRST_CHUNKS)
             self._transcript.left_out += dropped.lines

@@ -58,15 +58,18 @@ class Activity:
             self.steps[rank] = step
         if not has_advanced:
             return
-        self.advanced_at, self.output_at_advance = now, at
+        self.advanced_at = now
+        self.output_at_advance = at
         # Ranks may each report the same step.
         if step is None or self.last is None or step != self.last.step:
-            self.last, self.advances = Advance(round(at, 3), step), self.advances + 1
+            self.last = Advance(round(at, 3), step)
+            self.advances = self.advances + 1
             self.first = self.first or self.last
 
     def reaches(self, total: float) -> float | None:
         """When, at its pace so far."""
-        first, last = self.first, self.last
+        first = self.first
+        last = self.last
         if not (first and last) or first.step is None or last.step is None or last.step <= first.step:
             return None
         return last.at + max(total - last.step, 0) * (last.at - first.at) / (last.step - first.step)

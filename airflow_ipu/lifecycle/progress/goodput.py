@@ -47,13 +47,15 @@ def _partition_sizes(instances: Instances, history: History) -> list[Size]:
 
 
 def _pod_sizes(job: JobStatus, history: History) -> list[Size]:
-    each, placed = job.devices // job.workers, [pod for pod in history.pods.values() if pod.scheduled_at]
+    each = job.devices // job.workers
+    placed = [pod for pod in history.pods.values() if pod.scheduled_at]
     taken = [(pod.scheduled_at or 0, each) for pod in placed]
     return _running_total([*taken, *((pod.ended_at, -each) for pod in placed if pod.ended_at)])
 
 
 def _running_total(changes: Iterable[tuple[float, int]]) -> list[Size]:
-    totals, devices = {}, 0
+    totals = {}
+    devices = 0
     for at, change in sorted(changes):
         totals[at] = devices = devices + change
     return [Size(at, max(devices, 0)) for at, devices in totals.items()]
@@ -125,7 +127,9 @@ class _Clock:
 
     def spend(self, part: Part, until: float) -> None:
         until = max(min(until, self.end), self.at)
-        self.split[part], self.at, self.going_on = self.split.get(part, 0) + until - self.at, until, part
+        self.split[part] = self.split.get(part, 0) + until - self.at
+        self.at = until
+        self.going_on = part
 
     def spend_on(self, instance: Instance) -> None:
         earlier = self.wait if isinstance(self.wait, OwnerWait) else None
@@ -138,7 +142,8 @@ class _Clock:
             is_preempted = any(pod.preempted for pod in pods)
             activity = max((pod.activity for pod in pods), key=lambda each: each.advances)
             self._spend_on_attempt(pods, activity, warming_up, best_step)
-            best_step, warming_up = highest(best_step, activity.last.step if activity.last else None), "recovering"
+            best_step = highest(best_step, activity.last.step if activity.last else None)
+            warming_up = "recovering"
         if instance.succeeded:
             self.going_on = None
         elif isinstance(self.wait, ServiceReady) and instance.is_ready:
@@ -183,7 +188,9 @@ class _Clock:
 
     def _spend_on_steps(self, activity: Activity, warming_up: Part, best_step: float | None) -> None:
         """The work behind the first report is taken to have lasted as long as that behind the others."""
-        first, last, intervals = activity.first, activity.last, activity.advances - 1
+        first = activity.first
+        last = activity.last
+        intervals = activity.advances - 1
         assert first
         assert last
         self.spend(warming_up, first.at - (last.at - first.at) / intervals if intervals else self.at)

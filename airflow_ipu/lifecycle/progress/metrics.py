@@ -59,7 +59,8 @@ def _number(given: object) -> float | None:
 
 def marked_values(line: str) -> Values | None:
     """None unless the line has the mark. Raises ValueError if no JSON object follows it."""
-    if not (line := line.lstrip()).startswith(PROGRESS_MARK):
+    line = line.lstrip()
+    if not line.startswith(PROGRESS_MARK):
         return None
     try:
         # Another rank's line may follow with no newline between.
@@ -115,7 +116,8 @@ class Metrics(Record):
 
     def _thin(self) -> None:
         while len(self.points) > MAX_POINTS:
-            self.points, self.stride = self.points[::2], self.stride * 2
+            self.points = self.points[::2]
+            self.stride = self.stride * 2
 
 
 def highest(*steps: float | None) -> float | None:

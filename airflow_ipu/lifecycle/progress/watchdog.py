@@ -44,7 +44,8 @@ def countdowns(instances: Instances, history: History, wait: RunWait) -> Iterato
     for instance in _running(instances, wait):
         if limit := wait.timeouts.silence:
             yield _silence(instance, limit, f"has printed nothing for {limit:g} s (timeouts.silence)")
-        pods, activities = _live(instance), [pod.activity for pod in instance.deciding]
+        pods = _live(instance)
+        activities = [pod.activity for pod in instance.deciding]
         since = max(_started_at(instance), *(each.advanced_at for each in activities))
         last = max((each.last for each in activities if each.last), key=lambda last: last.at, default=None)
         if progress and last and (limit := progress.stall_after):

@@ -66,10 +66,14 @@ class Place:
 
 def places(tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Counts, now: float) -> list[Place]:
     """In order: higher priority first, and then older."""
-    by_name, holders = {job.name: job for job in jobs}, _Holders(jobs, counts, now)
+    by_name = {job.name: job for job in jobs}
+    holders = _Holders(jobs, counts, now)
     waiting = (ticket for ticket in tickets if _holds_a_place(ticket, by_name.get(ticket.request.job)))
     in_order = sorted(waiting, key=lambda ticket: (-ticket.request.priority, ticket.request.since, ticket.name))
-    free, within_reach, is_reserved, found = holders.free, counts.total - holders.endless, False, []
+    free = holders.free
+    within_reach = counts.total - holders.endless
+    is_reserved = False
+    found = []
     for position, ticket in enumerate(in_order, 1):
         needed = _needed(ticket.request, within_reach)
         if ticket.asked_at and now >= ticket.asked_at + ANSWER_SECONDS:
@@ -77,9 +81,11 @@ def places(tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Cou
         elif needed > within_reach:
             turn = Turn.BLOCKED
         elif needed <= free and not is_reserved:
-            turn, free = Turn.NOW, free - needed
+            turn = Turn.NOW
+            free = free - needed
         else:
-            turn, is_reserved = Turn.LATER if is_reserved else Turn.NEXT, True
+            turn = Turn.LATER if is_reserved else Turn.NEXT
+            is_reserved = True
         would_fit = turn in (Turn.NEXT, Turn.LATER) and needed <= holders.free
         found.append(Place(ticket, position, turn, would_fit, holders.in_words if turn is Turn.BLOCKED else ""))
     return found
@@ -128,12 +134,13 @@ class _Holders:
         self.free = counts.total - elsewhere - max(used_here, running + still_held + promised)
 
         names = [f"{_what(job)} {job.name}" for job in sorted(endless, key=_size, reverse=True) if _size(job)]
-        words = [
-            *names[:JOBS_NAMED],
-            *["more"] * (len(names) > JOBS_NAMED),
-            *["jobs in other namespaces"] * bool(elsewhere),
-            *["partitions that have no job"] * bool(counts.leaked),
-        ]
+        words = names[:JOBS_NAMED]
+        if len(names) > JOBS_NAMED:
+            words.append("more")
+        if elsewhere:
+            words.append("jobs in other namespaces")
+        if counts.leaked:
+            words.append("partitions that have no job")
         self.in_words = " and ".join(words) or "nobody: the cluster has too few"
 
 

@@ -31,7 +31,8 @@ class Totals(Record):
         totals = self.model_copy(update={"metrics": metrics})
         if outcome.usage and (times := outcome.usage.times):
             totals.split = self.split_with(outcome.usage, times.split, waiting_since)
-            totals.until, totals.on_devices = times.until, self.on_devices + times.on_devices
+            totals.until = times.until
+            totals.on_devices = self.on_devices + times.on_devices
             # Reports that have no step cannot show that a start got nowhere.
             has_progressed = metrics.best_step != self.metrics.best_step or (
                 metrics.reports and metrics.best_step is None

@@ -82,7 +82,8 @@ def keep_of_detached(job: JobStatus | None, sensor: Owner) -> Keep | None:
 
 def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool, str]:
     """Whether to delete the job, and why or why not. In doubt it stays. `task` is None if Airflow has no such task."""
-    retained, owner = job.metadata.get(RETAINED_ANNOTATION), owner_of(job.metadata)
+    retained = job.metadata.get(RETAINED_ANNOTATION)
+    owner = owner_of(job.metadata)
     if retained in RETAINED_FOR:
         (why, limit), expires = RETAINED_FOR[retained], job.metadata.get(EXPIRES_ANNOTATION)
         if expires and now >= (seconds(expires) or 0):
@@ -119,7 +120,8 @@ def is_orphan_without_its_task(job: JobStatus, now: float) -> tuple[bool, str]:
 
 
 def _is_uncollected(job: JobStatus, task: TaskFacts, now: float) -> tuple[bool, str]:
-    keep, quiet_since = job.metadata.get(KEEP_ANNOTATION), job.finished_at or job.status_written_at or job.created_at
+    keep = job.metadata.get(KEEP_ANNOTATION)
+    quiet_since = job.finished_at or job.status_written_at or job.created_at
     if task.run_state not in ENDED:
         return False, "it was submitted with wait=False, and its DAG run goes on"
     is_asked_for = keep == "always" or (keep == "on_failure" and not job.completed)

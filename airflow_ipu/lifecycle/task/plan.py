@@ -57,8 +57,11 @@ class Choice:
         return ledger.snapshots.get(self.code_of) if self.code else None
 
     def __str__(self) -> str:
-        unit = f"IPU{'s' * (self.devices > 1)}" if self.accelerator == "ipu" else self.accelerator
-        return f"{self.instances} x " * (self.instances > 1) + f"{self.devices} {unit}"
+        unit = self.accelerator
+        if unit == "ipu":
+            unit = "IPUs" if self.devices > 1 else "IPU"
+        each = f"{self.devices} {unit}"
+        return f"{self.instances} x {each}" if self.instances > 1 else each
 
 
 @dataclass
@@ -133,7 +136,8 @@ class Plan:
             metadata["annotations"][naming.MAX_LIFETIME_ANNOTATION] = str(round(self.serving.max_lifetime))
         if self.teardown:
             metadata["annotations"][naming.TEARDOWN_ANNOTATION] = self.teardown
-        if (places := secret_places(body["spec"], redact)) != "[]":
+        places = secret_places(body["spec"], redact)
+        if places != "[]":
             metadata["annotations"][naming.SECRETS_ANNOTATION] = places
         return body
 
@@ -174,7 +178,8 @@ def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, na
     metadata = job["metadata"]
     its_namespace = metadata.pop("namespace", None)
     choice = Choice(IPU_JOB, job, conn_id, namespace or its_namespace, instances=job["spec"]["jobInstances"])
-    choice.devices, choice.priority = int(job["spec"]["ipusPerJobInstance"]), options.ipu_priority
+    choice.devices = int(job["spec"]["ipusPerJobInstance"])
+    choice.priority = options.ipu_priority
     readable = metadata.get("name") or metadata.get("generateName")
     return Plan([choice], options, restart_policy_of(job), readable, result_in_log="launcher" in job["spec"])
 
@@ -219,7 +224,8 @@ def plan_workload(
             priority=options.ipu_priority if kind.uses_partitions else None,
         )
 
-    variants, choices = [workload], [choice_of(workload, Fallback.model_construct(), 0)]
+    variants = [workload]
+    choices = [choice_of(workload, Fallback.model_construct(), 0)]
     for index, fallback in enumerate(workload.fallback):
         choices[-1].queue_limit = fallback.after
         try:

@@ -40,7 +40,8 @@ def made_final_if_due(failure: Failure | None, ledger: Ledger, plan: Plan) -> Fa
     """The failure, made final if the task has run out of time, or keeps hanging without getting any further."""
     if failure is None or failure.is_final or failure.code not in ("job_failed", "hung"):
         return failure
-    totals, limit = ledger.totals, plan.options.timeouts.run
+    totals = ledger.totals
+    limit = plan.options.timeouts.run
     if limit and totals.on_devices >= limit and plan.purpose is Purpose.FINISH:
         message = f"{failure.message} The task has had its {limit:g} s on the devices (timeouts.run)."
         return failure.model_copy(update={"code": "run_timeout", "action": "fail", "message": message})

@@ -22,9 +22,11 @@ async def await_capacity(cluster: Cluster, wait: Capacity, log: TaskLog) -> Outc
         except KubeError as error:
             if not error.transient:
                 raise KubeError(f"Cannot ask the V-IPU proxy for capacity. {explain(error)}") from None
-            free, news = 0, f"{error}. Trying again"
+            free = 0
+            news = f"{error}. Trying again"
         if news != said:
-            log.say(said := news)
+            said = news
+            log.say(said)
         if free >= wait.partitions:
             return Outcome(goal="capacity")
         if why := await cluster.lasting_shortage(wait.ipus, wait.partitions, max_age=600):

@@ -41,7 +41,8 @@ class Finishes:
         def on_job(status: JobStatus, change: Change) -> None:
             if change == "present" and status.uid not in self.reported and status.uid not in following:
                 job = JobRef(conn_id=self.conn_id, namespace=self.namespace, name=status.name, uid=status.uid)
-                wait, history = JobFinished(job=job, since=time.time(), timeouts=Timeouts.none()), History()
+                wait = JobFinished(job=job, since=time.time(), timeouts=Timeouts.none())
+                history = History()
                 task = following[status.uid] = asyncio.create_task(follow(self.clusters, wait, TaskLog(), history))
                 task.add_done_callback(lambda done: ends.put_nowait((wait, history, done)))
 
@@ -55,7 +56,8 @@ class Finishes:
             stack.enter_context(matching.listening(None, on_job))
             while True:
                 wait, history, done = await ends.get()
-                job, outcome = wait.job, done.result()
+                job = wait.job
+                outcome = done.result()
                 if outcome.failure and outcome.failure.code == "cluster":
                     raise KubeError(outcome.failure.message)
                 assert job.uid

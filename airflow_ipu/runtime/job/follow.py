@@ -79,7 +79,11 @@ class _Follower:
     def __init__(
         self, cluster: Cluster, wait: waits.JobWait, log: TaskLog, history: History, stack: contextlib.AsyncExitStack
     ) -> None:
-        self.cluster, self.wait, self.log, self.history, self.stack = cluster, wait, log, history, stack
+        self.cluster = cluster
+        self.wait = wait
+        self.log = log
+        self.history = history
+        self.stack = stack
         self.seen = Observer(cluster, wait, history, stack)
         self.logs: dict[str, PodLog] = {}
         self.reason = ""
@@ -104,7 +108,8 @@ class _Follower:
             await reading
 
     async def _verdict(self) -> Reached | Failure:
-        is_fresh, looked_back_after = False, -1
+        is_fresh = False
+        looked_back_after = -1
         while True:
             await self.cluster.take_turn()
             self.seen.changed.clear()
@@ -148,12 +153,14 @@ class _Follower:
             tell_news(self.log, self.history, Instances(self.seen.job, self.history), self.wait)
             if not (isinstance(self.wait, waits.RunWait) and await self._read_a_log(self.wait)):
                 break
-        self.history.see_time(now := time.time())
+        now = time.time()
+        self.history.see_time(now)
         self._count_usage()
         return assess(self.seen.job, self.history, self.wait, now, exists=self.seen.exists)
 
     def _count_usage(self, failure: Failure | None = None) -> None:
-        job, self.counted_at = self.seen.job, time.time()
+        job = self.seen.job
+        self.counted_at = time.time()
         if job and isinstance(self.wait, waits.RunWait):
             usage = self.history.usage = usage_of(self.wait.job, job, self.history, self.counted_at)
             usage.times = times_of(Instances(job, self.history), self.history, self.wait, self.counted_at, failure)
@@ -211,7 +218,10 @@ class _Follower:
         self.log.tell(self.history.timeline, pending.stage, text)
 
     async def _outcome(self, verdict: Reached | Failure) -> Outcome:
-        job, history, wait, now = self.seen.job, self.history, self.wait, time.time()
+        job = self.seen.job
+        history = self.history
+        wait = self.wait
+        now = time.time()
         if self.monitor and isinstance(verdict, Reached):
             self.monitor.warn_if_never_matched()
         outcome = Outcome(goal=wait.goal, uid=job.uid if job else wait.job.uid, timeline=history.timeline)
@@ -227,7 +237,8 @@ class _Follower:
             outcome.timeline = history.timeline
         instances = Instances(job, history)
         self._count_usage(outcome.failure)
-        outcome.usage, outcome.metrics = history.usage, history.metrics
+        outcome.usage = history.usage
+        outcome.metrics = history.metrics
         if outcome.usage and outcome.usage.times and not isinstance(wait, waits.ServiceReady):
             outcome.usage.times.going_on = None
         outcome.ended_at = (end_of(instances) if isinstance(verdict, Reached) else None) or now

@@ -29,7 +29,10 @@ class Observer:
     def __init__(
         self, cluster: Cluster, wait: waits.JobWait, history: History, stack: contextlib.AsyncExitStack
     ) -> None:
-        self._cluster, self._wait, self._history, self._stack = cluster, wait, history, stack
+        self._cluster = cluster
+        self._wait = wait
+        self._history = history
+        self._stack = stack
         self.job: JobStatus | None = None
         self.exists = False
         self.needs_fresh_read = False
@@ -38,7 +41,8 @@ class Observer:
         self._event_reads: dict[str, tuple[float, float]] = {}
 
     async def start(self) -> None:
-        ref, kind = self._wait.job, KINDS[self._wait.job.kind]
+        ref = self._wait.job
+        kind = KINDS[self._wait.job.kind]
         self._pods = await self._stack.enter_async_context(self._cluster.watch(ref.namespace, POD))
         self._jobs = await self._stack.enter_async_context(self._cluster.watch(ref.namespace, kind))
         self._stack.callback(self._stop_listening)
@@ -90,7 +94,9 @@ class Observer:
     def _see_job(self, job: JobStatus, exists: bool) -> None:
         if (self._wait.job.uid or (self.job and self.job.uid) or job.uid) != job.uid:
             return
-        is_first, self.job, self.exists = self.job is None, job, exists
+        is_first = self.job is None
+        self.job = job
+        self.exists = exists
         self._history.see_job(job, time.time())
         self.changed.set()
         if is_first:
@@ -111,7 +117,8 @@ class Observer:
         self.changed.set()
 
     async def read_afresh(self) -> None:
-        ref, self.needs_fresh_read = self._wait.job, False
+        ref = self._wait.job
+        self.needs_fresh_read = False
         if job := await self._cluster.find(ref, retry_for=math.inf):
             self._see_job(job, exists=True)
         self.exists = job is not None and self.job is job
@@ -121,7 +128,8 @@ class Observer:
         all_labelled = self.job.launcher_command is None and all(pod.labelled or pod.gone for pod in unlisted.values())
         selector = f"{JOB_LABEL}={ref.name}" if unlisted and all_labelled and JOB_LABEL in self.job.metadata else None
         async for raw in self._cluster.client.items(collection(ref.namespace, "Pod"), math.inf, labelSelector=selector):
-            if (observed := observe(POD, raw)) and observed.pod and observed.key in (self.job.uid, self.job.name):
+            observed = observe(POD, raw)
+            if observed and observed.pod and observed.key in (self.job.uid, self.job.name):
                 unlisted.pop(observed.pod.uid, None)
                 self._see_pod(observed.pod, "present")
         for uid in unlisted:
@@ -170,7 +178,8 @@ class Observer:
             self._history.see_eviction(pod.uid, next(messages, None))
 
     async def _events_of(self, pod_uid: str, retry_for: float) -> list[Json]:
-        path, selector = collection(self._wait.job.namespace, "Event"), f"involvedObject.uid={pod_uid}"
+        path = collection(self._wait.job.namespace, "Event")
+        selector = f"involvedObject.uid={pod_uid}"
         return [event async for event in self._cluster.client.items(path, retry_for, fieldSelector=selector)]
 
     def may_have_missed_pods(self) -> bool:
@@ -186,7 +195,9 @@ class Observer:
         )
 
     async def _read_events(self, job: JobStatus) -> None:
-        path, events, history = collection(self._wait.job.namespace, "Event"), [], self._history
+        path = collection(self._wait.job.namespace, "Event")
+        events = []
+        history = self._history
         # We may not be allowed to read them. A start that is read after the stops shows that none of those had expired.
         with contextlib.suppress(ApiError):
             for reason in ("Killing", "Started"):

@@ -21,12 +21,15 @@ RECORD_CHARACTERS = 32 * 1024
 
 
 def joined(lines: Iterable[str]) -> Iterator[str]:
-    record, size = list[str](), 0
+    record = list[str]()
+    size = 0
     for line in lines:
         record.append(line)
-        if (size := size + len(line) + 1) >= RECORD_CHARACTERS:
+        size = size + len(line) + 1
+        if size >= RECORD_CHARACTERS:
             yield "\n".join(record)
-            record, size = [], 0
+            record = []
+            size = 0
     if record:
         yield "\n".join(record)
 
@@ -35,7 +38,8 @@ class Batcher:
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write_record = write
         self._held: list[str] = []
-        self._size, self._pause = 0, 0.0
+        self._size = 0
+        self._pause = 0.0
         self._task: asyncio.Task[None] | None = None
         # Lines that an earlier triggerer logged after its last save, which are about to be read again.
         self.logged_already: Counter[str] | None = None
@@ -58,7 +62,9 @@ class Batcher:
             self._task = asyncio.create_task(self._flush_in_turn())
 
     def flush(self) -> None:
-        lines, self._held, self._size = self._held, [], 0
+        lines = self._held
+        self._held = []
+        self._size = 0
         one_each = len(lines) <= FEW_LINES and RECORDS.backlog < HOLD_SECONDS
         for record in lines if one_each else joined(lines):
             self._write(record)
@@ -67,7 +73,8 @@ class Batcher:
 
     def take_pause(self) -> float:
         """For how long to stop reading a job that prints faster than it can be logged."""
-        pause, self._pause = self._pause, 0
+        pause = self._pause
+        self._pause = 0
         return pause
 
     async def drain(self) -> None:

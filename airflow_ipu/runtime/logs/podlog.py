@@ -43,8 +43,13 @@ class PodLog:
         show: Callable[[str], None] | None,
         monitor: Monitor | None = None,
     ) -> None:
-        self._client, self._pod, self._secrets, self._log, self._show = client, pod, secrets, log, show
-        self._job, self._monitor = job, monitor
+        self._client = client
+        self._pod = pod
+        self._secrets = secrets
+        self._log = log
+        self._show = show
+        self._job = job
+        self._monitor = monitor
         self._path = f"{collection(job.namespace, 'Pod')}/{pod.name}/log"
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._from_start = not pod.cursor.stamp and not pod.log_read
@@ -72,7 +77,9 @@ class PodLog:
         if self._is_busy:
             return
         await self.stop()
-        began, last_read, self._task = time.time(), self._pod.cursor.stamp, None
+        began = time.time()
+        last_read = self._pod.cursor.stamp
+        self._task = None
         with contextlib.suppress(KubeError):
             await self._read(follow=False)
             # A kubelet that has no such log says so with a 200, in a line without a timestamp.
@@ -113,7 +120,8 @@ class PodLog:
         has_them = (self._from_start and self._pod.log_read) or len(self._tail) == TAIL_LINES
         if self._pod.gone or (has_them and not self._pod.blocking_container):
             return list(self._tail)
-        reader, lines = LogReader(Cursor()), deque[str](maxlen=TAIL_LINES)
+        reader = LogReader(Cursor())
+        lines = deque[str](maxlen=TAIL_LINES)
         params = {
             "container": self._pod.blocking_container or self._pod.container,
             "timestamps": "true",
@@ -152,7 +160,8 @@ class PodLog:
             self._reader = LogReader(cursor, self._see_output)
             # Part of a result came on an earlier stream, and a piece may have been lost between the two.
             self._must_rescan |= self._pod.logged_result == INCOMPLETE
-            was_unread, last_stamp = time.time() - self._unread_since > UNREAD_SECONDS, cursor.stamp
+            was_unread = time.time() - self._unread_since > UNREAD_SECONDS
+            last_stamp = cursor.stamp
             try:
                 async for chunk in content.gathered(65536) if follow else content.iter_chunked(65536):
                     self._chunks += 1
@@ -168,13 +177,12 @@ class PodLog:
     def _check_for_gap(self, last_read: str, first_served: str | None) -> None:
         """A kubelet serves only the newest file of a log that it has rotated, and does not say that it has."""
         if last_read:
-            has_gap, what = (
-                first_served is None or first_served > last_read,
-                "no longer has the last line that was read",
-            )
+            has_gap = first_served is None or first_served > last_read
+            what = "no longer has the last line that was read"
         else:
             first_at = seconds(first_served) or time.time()
-            has_gap, what = first_at > (self._pod.started_at or first_at) + UNREAD_SECONDS, "has nothing from its start"
+            has_gap = first_at > (self._pod.started_at or first_at) + UNREAD_SECONDS
+            what = "has nothing from its start"
         if has_gap:
             self._note_gap(last_read)
         if has_gap and not self._warned:
@@ -186,7 +194,8 @@ class PodLog:
 
     def _note_gap(self, last_read: str) -> None:
         if self._gap_after != last_read:
-            self._gap_after, self._pod.cursor.unfinished = last_read, 0
+            self._gap_after = last_read
+            self._pod.cursor.unfinished = 0
             self._pod.activity.start_over(time.time())
 
     def _see_output(self, stamp: str, text: bytes) -> None:
@@ -215,7 +224,8 @@ class PodLog:
         self._log.on_output()
 
     def _take_slice(self, lines: Iterator[bytes]) -> bool:
-        began, more = time.monotonic(), False
+        began = time.monotonic()
+        more = False
         for raw in lines:
             for line in self._ranks.feed(raw):
                 self._take_line(line)
@@ -227,7 +237,8 @@ class PodLog:
         return more
 
     def _take_line(self, line: bytes) -> None:
-        if (result := result_in(line, self._secrets)) is not None:
+        result = result_in(line, self._secrets)
+        if result is not None:
             self._pod.logged_result = result
         text = readable(line, self._secrets)
         self._tail.append(text[:TAIL_WIDTH])

@@ -43,24 +43,31 @@ class Monitor:
         self, wait: RunWait, history: History, log: TaskLog, on_report: Callable[[], None], wake: Callable[[], None]
     ) -> None:
         """`wake` is called when the verdict on the job may have changed."""
-        self._history, self._log, self._on_report, self._wake = history, log, on_report, wake
+        self._history = history
+        self._log = log
+        self._on_report = on_report
+        self._wake = wake
         self._pattern = wait.progress.pattern if wait.progress else None
         self._is_batch = wait.batch is not None
         history.total = wait.batch.count if wait.batch else wait.progress.total if wait.progress else None
         self._rules = [rule for rule in wait.rules if rule.while_running]
-        self._began, self._slow_seconds = time.monotonic(), defaultdict[str, float](float)
+        self._began = time.monotonic()
+        self._slow_seconds = defaultdict[str, float](float)
         self._given_up: set[str] = set()
         self._has_warned = False
         self._lines_without_report = 0
 
     def see_output(self, pod: PodRun, stamp: str, text: bytes, secrets: Sequence[str]) -> None:
         """Any new bytes. A line's last drawing is left to `see_line`, since MPI may have split it."""
-        activity, now = pod.activity, time.time()
-        at, is_bar = activity.cluster_time(seconds(stamp) or now, now) if stamp else now, b"\r" in text
+        activity = pod.activity
+        now = time.time()
+        at = activity.cluster_time(seconds(stamp) or now, now) if stamp else now
+        is_bar = b"\r" in text
         # The end of an ordinary line may simply have come in the next read.
         if stamp or is_bar:
             activity.last_output_at = max(at, activity.last_output_at)
-        activity.heard_at, activity.last_line_at = now, at if stamp else activity.last_line_at
+        activity.heard_at = now
+        activity.last_line_at = at if stamp else activity.last_line_at
         if self._history.silent_since:
             self._wake()
         if is_bar and (self._pattern or self._rules or PROGRESS_MARK.encode() in text):
@@ -101,7 +108,8 @@ class Monitor:
 
     def _values_in(self, text: str) -> Values | None:
         try:
-            if (values := marked_values(text)) is not None:
+            values = marked_values(text)
+            if values is not None:
                 return values
         except ValueError as error:
             if not self._has_warned:
@@ -112,7 +120,8 @@ class Monitor:
         return numbers_in(groups) if groups else None
 
     def _report(self, pod: PodRun, rank: str, values: Values) -> None:
-        activity, is_first = pod.activity, pod.activity.last is None
+        activity = pod.activity
+        is_first = pod.activity.last is None
         if self._is_batch:
             values = self._with_shards_as_step(values)
         activity.see_report(rank, values.get(STEP), activity.last_output_at, time.time())
@@ -124,7 +133,8 @@ class Monitor:
 
     def _with_shards_as_step(self, values: Values) -> Values:
         """Each instance counts all the shards that it knows to be done, and some know sooner than others."""
-        done, own = values.pop(SHARDS_DONE, None), {name: value for name, value in values.items() if name != STEP}
+        done = values.pop(SHARDS_DONE, None)
+        own = {name: value for name, value in values.items() if name != STEP}
         known = self._history.metrics.last.get(STEP) if self._history.metrics else None
         return own if done is None else own | {STEP: highest(done, known)}
 
@@ -133,9 +143,11 @@ class Monitor:
             return None
         began = time.thread_time()
         try:
-            groups, took = search(pattern, text, LINE_SECONDS), time.thread_time() - began
+            groups = search(pattern, text, LINE_SECONDS)
+            took = time.thread_time() - began
         except PatternTooSlow:
-            groups, took = None, LINE_SECONDS
+            groups = None
+            took = LINE_SECONDS
         if took > SLOW_MATCH_SECONDS:
             self._slow_seconds[pattern] += took
             if self._slow_seconds[pattern] > ALLOWED_SECONDS + ALLOWED_SHARE * (time.monotonic() - self._began):

@@ -65,7 +65,8 @@ async def counts_for(cluster: Cluster, namespace: str, max_age: float) -> Counts
 
 class Queue:
     def __init__(self, cluster: Cluster, namespace: str) -> None:
-        self._cluster, self._namespace = cluster, namespace
+        self._cluster = cluster
+        self._namespace = namespace
         self._waiters: dict[str, asyncio.Event] = {}
         # By waiter: what it was last woken for.
         self._told: dict[str, object] = {}
@@ -73,7 +74,9 @@ class Queue:
         self._changed = asyncio.Event()
         self._error: KubeError | None = None
         self._counts: Counts | None = None
-        self._counted_at, self._poll, self._counted_jobs = 0.0, FIRST_POLL, frozenset[object]()
+        self._counted_at = 0.0
+        self._poll = FIRST_POLL
+        self._counted_jobs = frozenset[object]()
         # Since when the proxy has counted more IPUs here than the jobs have.
         self._unowned_since: float | None = None
         # By ticket: since when it has kept IPUs from one of our waiters.
@@ -160,7 +163,8 @@ class Queue:
         )
         if jobs != self._counted_jobs or self._counts is None:
             await self._count()
-            self._counted_jobs, self._poll = jobs, FIRST_POLL
+            self._counted_jobs = jobs
+            self._poll = FIRST_POLL
         elif time.time() >= self._next_count():
             await self._count()
             self._poll = min(2 * self._poll, SLOWEST_POLL)
@@ -171,7 +175,8 @@ class Queue:
         unowned = without_a_job(self._job_list(), counts)
         self._unowned_since = (self._unowned_since or began) if unowned else None
         has_lingered = self._unowned_since and began >= self._unowned_since + LINGER_SECONDS
-        self._counts, self._counted_at = counts._replace(leaked=unowned if has_lingered else 0), began
+        self._counts = counts._replace(leaked=unowned if has_lingered else 0)
+        self._counted_at = began
 
     def _next_count(self) -> float:
         assert self._counts
@@ -189,7 +194,8 @@ class Queue:
 
     async def _keep_in_touch(self, order: list[Place]) -> float:
         """Answers for our waiters, and asks after others. Returns when the next question or answer is due."""
-        now, due = time.time(), [math.inf]
+        now = time.time()
+        due = [math.inf]
         for ticket in (place.ticket for place in order if place.ticket.asked_at):
             if ticket.name in self._waiters:
                 await tickets.annotate(self._cluster, self._namespace, ticket, heard(now), retry_for=0)

@@ -41,7 +41,8 @@ async def find(cluster: Cluster, namespace: str, name: str, retry_for: float | N
 
 async def put(cluster: Cluster, job: JobRef, request: Request, body: Json, owner: Owner) -> Json:
     """Makes the task's ticket, or gives it this job in place of an earlier one. Returns a reference to it."""
-    wanted, path = config_map(request, body, owner, time.time()), _path(job.namespace, owner.ticket_name)
+    wanted = config_map(request, body, owner, time.time())
+    path = _path(job.namespace, owner.ticket_name)
     while True:
         raw = await cluster.client.find("GET", path)
         ticket = read_ticket(raw) if raw else None

@@ -35,7 +35,10 @@ class HistorySaver:
         recorder: Recorder | None = None,
         flush_log: Callable[[], None] = lambda: None,
     ) -> None:
-        self._store, self._history, self._recorder, self._flush_log = store, history, recorder, flush_log
+        self._store = store
+        self._history = history
+        self._recorder = recorder
+        self._flush_log = flush_log
         self._due = self._has_news = False
         self._woken: asyncio.Event | None = None
         self._task: asyncio.Task[None] | None = None
@@ -71,7 +74,9 @@ class HistorySaver:
                 await self._sleep_unless_news(OUTPUT_SAVES.take())
             await asyncio.sleep(NEWS_SECONDS)
             async with turn:
-                began, self._due, self._has_news = time.monotonic(), False, False
+                began = time.monotonic()
+                self._due = False
+                self._has_news = False
                 await self._save()
                 await asyncio.sleep(min(REST_FACTOR * (time.monotonic() - began), 1))
         self._task = self._woken = None

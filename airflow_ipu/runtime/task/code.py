@@ -45,7 +45,7 @@ async def _packed(
     snapshot: Snapshot, folder: packing.Folder, code: Code, origin: str, log: TaskLog
 ) -> tuple[Snapshot, bytes]:
     if links := folder.outside_links:
-        more = f" and {len(links) - LINKS_NAMED} more" * (len(links) > LINKS_NAMED)
+        more = f" and {len(links) - LINKS_NAMED} more" if len(links) > LINKS_NAMED else ""
         log.say(f"Warning: links that lead out of the folder are not sent: {', '.join(links[:LINKS_NAMED])}{more}")
     names = {entry.name for entry in folder.files}
     if not names:

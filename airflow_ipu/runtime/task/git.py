@@ -29,7 +29,7 @@ async def credentials(cluster: Cluster, namespace: str, name: str) -> dict[str, 
     try:
         secret = await cluster.client.find("GET", f"{collection(namespace, 'Secret')}/{quote(name, safe='')}")
     except ApiError as error:
-        hint = f" `airflow-ipu rbac --git-secret {name}` prints the Role that is needed." * (error.status == 403)
+        hint = f" `airflow-ipu rbac --git-secret {name}` prints the Role that is needed." if error.status == 403 else ""
         raise FetchFailed(f"The Secret {namespace}/{name} cannot be read: {error.message}.{hint}") from None
     if secret is None:
         raise FetchFailed(f"There is no Secret {namespace}/{name}.")
@@ -41,7 +41,8 @@ async def credentials(cluster: Cluster, namespace: str, name: str) -> dict[str, 
 
 async def check_out(code: Code, secret: dict[str, bytes], scratch: Path) -> tuple[Path, str]:
     """The folder in `scratch` that holds the code, and its commit."""
-    clone, keys = scratch / "clone", scratch / "secret"
+    clone = scratch / "clone"
+    keys = scratch / "secret"
     clone.mkdir()
     keys.mkdir()
     for key, value in secret.items():
@@ -71,6 +72,7 @@ async def check_out(code: Code, secret: dict[str, bytes], scratch: Path) -> tupl
     if git.returncode:
         hidden = [text for key in SECRET_KEYS if (text := secret.get(key, b"").decode(errors="replace").strip())]
         raise FetchFailed(masked(errors.decode(errors="replace"), hidden).strip()[-2000:])
-    if not (folder := (clone / (code.subdir or "")).resolve()).is_relative_to(clone.resolve()):
+    folder = (clone / (code.subdir or "")).resolve()
+    if not folder.is_relative_to(clone.resolve()):
         raise FetchFailed(f"{code.subdir} is a link that leads out of the repository.")
     return folder, commit.decode().strip()

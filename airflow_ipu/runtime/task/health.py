@@ -34,7 +34,8 @@ class HealthWatch:
 
     def __init__(self, ask: Callable[[], Awaitable[Health | None]]) -> None:
         """`ask` gives None if nothing answers."""
-        self._ask, self._turn = ask, asyncio.Lock()
+        self._ask = ask
+        self._turn = asyncio.Lock()
         self._latest: Health | None = None
         self._asked_at = -POLL_SECONDS - 1.0
         self._has_answered = self._is_out_of_reach = False

@@ -58,7 +58,8 @@ async def publish(
     cluster: Cluster, job: JobRef, serving: Serving, installation: str, log: TaskLog
 ) -> Released | Failure:
     name = serving.name or job.name
-    if (service := await _switch(cluster, job, name, serving.port, installation)) is None:
+    service = await _switch(cluster, job, name, serving.port, installation)
+    if service is None:
         return Failure(code="deleted", message=f"{job} was deleted by someone else.")
     await _mark_published(cluster, job, serving.max_lifetime)
     log.say(f"Serving at {url_of(cluster, service)}")
@@ -97,7 +98,8 @@ async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installat
     }
     spec = {"selector": {JOB_LABEL: job.name}, "ports": [{"name": "http", "port": port, "targetPort": port}]}
     while True:
-        service, status = await find_own(cluster, job.namespace, name, installation), await cluster.find(job)
+        service = await find_own(cluster, job.namespace, name, installation)
+        status = await cluster.find(job)
         ruled_out = service["metadata"].get("annotations", {}).get(RULED_OUT_ANNOTATION) if service else None
         if status is None or status.deleting_since or ruled_out == job.name:
             return None

@@ -25,10 +25,13 @@ from airflow_ipu.spec.validation import InvalidSpec
 async def prepare(cluster: Cluster, choice: Choice, plan: Plan, ledger: Ledger) -> actions.Prepared:
     if plan.problem:
         raise InvalidSpec(plan.problem)
-    owner, namespace = ledger.owner, await cluster.namespace(choice.namespace)
+    owner = ledger.owner
+    namespace = await cluster.namespace(choice.namespace)
     name = owner.job_name(plan.readable_name, ledger.submissions)
-    job, leftovers = JobRef(conn_id=choice.conn_id, namespace=namespace, name=name, kind=choice.kind.name), []
-    service, in_service = plan.serving and plan.serving.name, None
+    job = JobRef(conn_id=choice.conn_id, namespace=namespace, name=name, kind=choice.kind.name)
+    leftovers = []
+    service = plan.serving and plan.serving.name
+    in_service = None
     if service:
         in_service = services.job_behind(await services.find_own(cluster, namespace, service, owner.installation))
     for status in await cluster.labelled(job, f"{TASK_LABEL}={owner.task_key}"):
@@ -56,7 +59,8 @@ async def create(
     try:
         created = KINDS[job.kind].status(await cluster.client.create(collection(job.namespace, job.kind), body))
         assert created
-        usage = usage_of(job, created, History(), now := time.time())
+        now = time.time()
+        usage = usage_of(job, created, History(), now)
         return actions.Created(created.uid, usage.model_copy(update={"submitted_at": now}), is_new=True)
     except ApiError as error:
         refusal = error

@@ -24,8 +24,9 @@ for name, arguments in ARGUMENTS.items():
     with DAG(name, default_args=JOB):
         IPUTrainingOperator(task_id="job", **{"command": GATED} | arguments)
 
-with DAG("service", default_args=JOB):
-    IPUServeOperator(task_id="job", **SERVER)
+for name in ("service", "counted_service"):
+    with DAG(name, default_args=JOB):
+        IPUServeOperator(task_id="job", **SERVER)
 
 with DAG("short_lived_service", default_args=JOB):
     IPUServeOperator(task_id="job", max_lifetime=1, **SERVER)
