@@ -4,21 +4,13 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow-tests interruptions lint deployment real-node pytorch simulate matrix oldest bench chaos swarm utilisation
+.PHONY: demo test lint integration live deployment oldest real-node pytorch simulate matrix bench
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
 
 test: lint
-	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow and not interruption"
-
-# Apart from the other tests, to keep those near ten minutes on two cores.
-slow-tests: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadgroup -m slow
-
-# Apart from the other tests, since they start Airflow's components again and again.
-interruptions: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m interruption
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not integration"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,12 +18,27 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# RIG runs a command beside a cluster with one real kubelet, and gives it KUBECONFIG. It needs root.
+RIG ?= ../shared/rig/real_node
+REAL_NODE = $(shell test -x $(RIG) && test $$(id -u) = 0 && echo real-node)
+
+# Some run two at a time, since they spend much of their time installing or waiting.
+integration: $(VENV)/.dev
+	$(MAKE) --jobs 2 --output-sync $(REAL_NODE) deployment oldest pytorch
+	$(MAKE) live
+
+live: $(VENV)/.dev
+	$(BIN)/pytest -n 6 --dist loadgroup -m integration
+
 # In an environment of its own, since its providers would slow every Airflow process of the other tests.
 deployment: $(VENV)-deployment/.installed
 	$(VENV)-deployment/bin/pytest tests/deployment
 
-# RIG runs a command beside a cluster with one real kubelet, and gives it KUBECONFIG.
-RIG ?= ../shared/rig/real_node
+oldest: $(VENV)/.dev
+	$(BIN)/python tests/matrix.py --short floors
+	python=$$($(BIN)/python -c 'from tests.matrix import oldest_image_python; print(oldest_image_python())') && \
+	IPU_IMAGE_PYTHON=$$python $(BIN)/pytest -q tests/unit/test_function.py tests/unit/test_shards.py
+
 real-node: $(VENV)/.dev
 	$(BIN)/python -c 'from tests.mpi import install_programs; install_programs()'
 	$(RIG) env IPU_REAL_NODE=rig IPU_REAL_IMAGE=localhost/busybox:1 $(BIN)/pytest tests/real_node.py
@@ -45,19 +52,9 @@ simulate: $(VENV)/.dev
 matrix: $(VENV)/.dev
 	$(BIN)/python tests/matrix.py 3.1 3.2 3.3 3.4
 
-oldest: $(VENV)/.dev
-	$(BIN)/python tests/matrix.py --short floors
-	python=$$($(BIN)/python -c 'from tests.matrix import oldest_image_python; print(oldest_image_python())') && \
-	IPU_IMAGE_PYTHON=$$python $(BIN)/pytest -q tests/unit/test_function.py tests/unit/test_shards.py
-
+ONLY ?= submission triggerer scale sweep usage
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.submission
-	$(BIN)/python -m benchmarks.triggerer
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.sweep
-
-chaos swarm utilisation: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.$@
+	for name in $(ONLY); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

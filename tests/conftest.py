@@ -31,7 +31,7 @@ GROUPS = {
 def group_of(file):
     # These only compute, so they use the time for which the others wait.
     if file.parent.name in ("unit", "simulation"):
-        return "no_cluster"
+        return file.parent.name
     return next((group for group, files in GROUPS.items() if file.stem in files), "rest")
 
 
@@ -39,6 +39,8 @@ def group_of(file):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
+        if item.path.parent.name in ("cluster", "airflow_live") and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.integration)
 
 
 @pytest.fixture(scope="session")

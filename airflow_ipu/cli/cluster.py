@@ -45,7 +45,8 @@ def doctor(arguments: Namespace) -> None:
         checks += _sweeps(place)
         if not arguments.probe or any(check.level == "fail" for check in checks):
             return checks, {}
-        probe = Probe(cluster, place, arguments.image, arguments.wait, partial(print, file=sys.stderr))
+        image = arguments.image or cluster.config.probe_image
+        probe = Probe(cluster, place, image, arguments.wait, partial(print, file=sys.stderr))
         try:
             await probe.run()
         except KubeError as error:

@@ -187,10 +187,7 @@ COMMANDS = (
         | GIT_SECRETS
         | {
             "--probe": _switch("also run a few one-IPU jobs, and report how this cluster's operator behaves"),
-            "--image": {
-                "default": "busybox:1.36",
-                "help": "for the probe: any image with /bin/sh (default: %(default)s)",
-            },
+            "--image": {"help": "for the probe: any image with /bin/sh (default: the connection's probe_image)"},
             "--wait": {
                 "type": positive,
                 "default": 60,

@@ -64,6 +64,7 @@ def cluster_config(conn_id: str, must_exist: bool = False) -> ClusterConfig:
         retry_for=float(settings.text("api_patience")),
         largest_partition=_largest_partition(conn_id, extras.get("largest_partition")),
         service_host=service_host,
+        probe_image=extras.get("probe_image") or ClusterConfig.probe_image,
         is_defined=connection is not None,
     )
 

@@ -84,6 +84,7 @@ class ClusterConfig:
     largest_partition: int | None = None
     # "dns", or "ip" for workers that cannot resolve the cluster's own names.
     service_host: str = "dns"
+    probe_image: str = "busybox:1.36"
     # False where there is no default connection, and the pod's own cluster or KUBECONFIG stands in.
     is_defined: bool = True
 

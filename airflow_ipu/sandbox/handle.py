@@ -18,6 +18,7 @@ import psutil
 
 from airflow_ipu.sandbox import warden
 from airflow_ipu.sandbox.binaries import PROGRAMS, SandboxError, cache_folder, kubectl, program
+from airflow_ipu.sandbox.pod_setup import IMAGE
 
 T = TypeVar("T")
 POD_FAULTS = (
@@ -134,6 +135,7 @@ class Sandbox:
                     "kube_config_path": str(self.kubeconfig),
                     "namespace": namespace,
                     "service_host": "ip",
+                    "probe_image": IMAGE,
                     **extras,
                 },
             }

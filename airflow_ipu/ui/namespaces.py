@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails
 
-from airflow_ipu.admin.sweeper import recorded_namespaces
+from airflow_ipu.admin.sweeper import recorded_namespaces, sweep_state
 from airflow_ipu.integration import database, settings
 from airflow_ipu.integration.connections import api_servers_clusters
 from airflow_ipu.integration.internals import get_auth_manager
@@ -73,6 +73,11 @@ def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
         # A job of no DAG here has no DAG's permissions to go by.
         jobs = [row for row in survey.jobs if row.dag_id in dags or (is_editor and not row.has_task)]
         survey = replace(survey, jobs=jobs)
+        if survey.namespace:
+            variables = database.StoredVariables()
+            report, survey.unswept = sweep_state(variables, survey.kubernetes_conn_id, survey.namespace)
+            survey.swept_at = report.swept_at
+            survey.left_by_sweep = report.left
         if not is_editor:
             # These may quote a credential plugin, or name another DAG's job.
             survey.problem, survey.unswept = survey.problem and UNEXPLAINED, survey.unswept and UNSWEPT

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe, describe_ticket
-from airflow_ipu.admin.sweeper import sweep_state
 from airflow_ipu.integration import database, settings
 from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
@@ -103,10 +102,6 @@ class Surveyor:
                 survey.problem = explain(error)
             finally:
                 self._closing = asyncio.create_task(self.close(LINGER_SECONDS))
-        if survey.namespace:
-            variables = database.StoredVariables()
-            report, survey.unswept = await asyncio.to_thread(sweep_state, variables, self._conn_id, survey.namespace)
-            survey.swept_at, survey.left_by_sweep = report.swept_at, report.left
         self.last = survey
         return survey
 

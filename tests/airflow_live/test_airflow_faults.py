@@ -19,8 +19,6 @@ from tests.airflow_live.conftest import HERE
 from tests.airflow_live.processes import component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
 
-pytestmark = pytest.mark.interruption
-
 
 def restart(airflow, *names, **env):
     for name in names:

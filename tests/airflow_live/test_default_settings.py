@@ -15,7 +15,6 @@ from tests.airflow_live.conftest import HERE, Scene, get
 from tests.airflow_live.processes import execute, signal_worker
 from tests.support import ROOT, apply, kubeconfig
 
-pytestmark = pytest.mark.interruption
 LONG_AGO = "2020-01-01 00:00:00.000000"
 # Only waits are shorter than by default.
 SETTINGS = {

@@ -1,4 +1,4 @@
-"""Kills, cancels, clears and failover, against a real scheduler and triggerer. Numbers are rows of docs/failures.md."""
+"""Kills, cancels, clears and failover, against a real scheduler and triggerer."""
 
 import contextlib
 import signal
@@ -10,8 +10,6 @@ from airflow_ipu.testing import wait_for
 from tests.administrator import remove_jobs
 from tests.airflow_live.processes import component, signal_worker, stall
 from tests.support import apply, manifest, objects
-
-pytestmark = pytest.mark.interruption
 
 MODES = ("blocking", "deferred")
 COUNT = "(i=0; until [ -e $GATE ]; do i=$((i+1)); echo tick$i; sleep 1; done) & "

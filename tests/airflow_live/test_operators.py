@@ -13,6 +13,13 @@ from tests.support import GATED, apply, manifest
 MODES = ("blocking", "deferred")
 
 
+@pytest.mark.quick
+def test_a_deferred_task_shows_its_output_returns_its_result_and_frees_its_ipus(scene):
+    task = scene("gated_deferred").started()
+    assert task.state == "deferred"
+    assert (task.release().ends(), task.run.xcom("job", "result"), task.runs, task.jobs) == ("success", 42, 1, [])
+
+
 def test_sensors(scene):
     for sensing in [scene(f"sensors_{mode}") for mode in MODES]:
         run = sensing.run

@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support import ROOT, needs_dag_test
 
 
-@pytest.mark.slow
 @needs_dag_test
 def test_the_tutorial_trains_resumes_and_serves(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text()

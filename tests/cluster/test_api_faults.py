@@ -7,6 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
+from airflow_ipu.integration.connections import own_clusters
 from airflow_ipu.kube import informer
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.records.outcome import JobRef
@@ -117,7 +118,7 @@ def test_the_page_keeps_its_jobs_through_an_outage(ipu_sandbox, namespace, fault
     apply(ipu_sandbox, namespace, manifest("sleep 600"))
 
     async def survey_in_an_outage():
-        surveyor = survey.Surveyor("surveyed", namespace)
+        surveyor = survey.Surveyor("surveyed", namespace, own_clusters)
         try:
             assert (await surveyor.survey()).problem is None
             ipu_sandbox.fault(fault)

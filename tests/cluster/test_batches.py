@@ -58,4 +58,5 @@ def test_whoever_looks_at_a_kept_batch_sees_that_a_shard_failed(task):
 
     # As a worker does that resumes after a deferral.
     job.saved, outcome = seen[-1]
-    assert job.start(resumed=outcome).failure.code == "shards_failed"
+    job.hand_over(outcome.uid, outcome)
+    assert job.start(resumed={"job_uid": outcome.uid}).failure.code == "shards_failed"

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from tests.support import held, needs_dag_test, runs
 
 DAG = """
@@ -31,7 +29,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 @needs_dag_test
 def test_dag_test_works_in_both_modes(ipu_sandbox, namespace, tmp_path):
     (tmp_path / "dags").mkdir()

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from airflow_ipu.kube.errors import KubeError, Unreachable
-from airflow_ipu.lifecycle import queue as order
 from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.queue import order
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.queue import order as queue
 from airflow_ipu.runtime.queue.turn import await_turn
@@ -104,9 +104,9 @@ def test_after_a_failover_a_started_job_is_followed_without_the_queue(
         monkeypatch.setattr(queue, "counts_for", mock.AsyncMock(side_effect=error))
 
     def wait_again(cluster):
-        return await_turn(cluster, waits[0], task.owner.ticket_name, TaskLog(), History())
+        return await_turn(cluster, waits[0], TaskLog(), History())
 
-    assert on_cluster(task.configs["main"], wait_again) == objects(ipu_sandbox, namespace)[0]["metadata"]["uid"]
+    assert on_cluster(task.configs["main"], wait_again).uid == objects(ipu_sandbox, namespace)[0]["metadata"]["uid"]
     assert task.release().retry().results == [42]
 
 

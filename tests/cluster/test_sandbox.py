@@ -138,7 +138,6 @@ def test_the_stand_in_controller_refuses_a_cluster_with_another_operator(ipu_san
     assert "another IPU Operator" in cli("sandbox", "controller", "--kubeconfig", ipu_sandbox.kubeconfig).stderr
 
 
-@pytest.mark.slow
 def test_the_local_airflow_runs_only_what_is_triggered_and_ends_with_its_owner(tmp_path):
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags/daily.py").write_text(DAGS)

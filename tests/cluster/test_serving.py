@@ -7,8 +7,10 @@ from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.lifecycle.records.waits import JobGone, JobScaled
 from airflow_ipu.runtime.job.follow import follow_job
 from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.records.usage import UsageRecorder
 from airflow_ipu.runtime.task import existing, removal
 from tests.cluster.harness import Killed, config_of, on_cluster
+from tests.memory import MemoryAirflow
 from tests.support import apply, held, names, objects
 
 
@@ -25,7 +27,7 @@ def ask(task):
 def scale(config, job, instances):
     async def work(cluster):
         found, _ = await existing.locate(cluster, job)
-        await existing.set_instances(cluster, found, instances)
+        await existing.set_instances(cluster, found, instances, UsageRecorder(MemoryAirflow()))
         return await follow_job(cluster, JobScaled(job=found, since=time.time(), instances=instances), TaskLog())
 
     return on_cluster(config, work)

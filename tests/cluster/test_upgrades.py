@@ -9,16 +9,29 @@ from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.lifecycle.job.history import History, ProgressSummary
 from airflow_ipu.lifecycle.job.instances import Instances
 from airflow_ipu.lifecycle.queue.tickets import job_in, read_ticket
-from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records import sweeps, waits
 from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Outcome
+from airflow_ipu.lifecycle.records.usage import JobUsage
+from airflow_ipu.lifecycle.records.usage_days import Day
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, owner_in
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.records import histories, store
-from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
+from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX, SavedOutcome
 from airflow_ipu.spec.naming import SERVICE_LABEL, labels_for, owner_of
 from tests.cluster.harness import Task, config_of, follow_all
 from tests.support import ROOT, apply, contains, objects
+
+KIND_BY_KEY = {
+    "ipu_history": History,
+    "ipu_progress": ProgressSummary,
+    "ipu_manifests": store.Manifests,
+    "airflow_ipu_job_": JobUsage,
+    "airflow_ipu_day_": Day,
+    "airflow_ipu_namespace_": sweeps.UsedNamespace,
+    "airflow_ipu_sweep_": sweeps.SweepReport,
+    "airflow_ipu_database": sweeps.DatabaseRecord,
+}
 
 
 @pytest.fixture
@@ -57,6 +70,20 @@ def test_the_records_of_format_2_open_whole():
     assert (ticket.name, ticket.request.priority, ticket.job_uid) == (wait.ticket_name, 5, sample["outcome"]["uid"])
     assert ticket.name == Ledger(**sample["ledger"]).owner.ticket_name
     assert job_in(sample["ticket"])["metadata"]["name"] == wait.job.name
+
+
+def test_the_records_of_format_3_open_whole():
+    sample = json.loads((ROOT / "tests/golden/format-3.json").read_text())
+    records = [(Ledger, sample["ledger"]), (Ledger, sample["done_ledger"]), (SavedOutcome, sample["outcome"])]
+    for key, stored in (sample["xcoms"] | sample["variables"]).items():
+        records += [(next(kind for prefix, kind in KIND_BY_KEY.items() if key.startswith(prefix)), stored)]
+    for kind, stored in records:
+        assert contains(json.loads(kind.model_validate_json(json.dumps(stored)).model_dump_json()), stored), kind
+    wait = waits.read_wait(json.dumps(sample["wait"]))
+    assert contains(json.loads(wait.to_json()), sample["wait"])
+    ticket = read_ticket(sample["ticket"])
+    assert (ticket.name, ticket.request.priority, ticket.job_uid) == (wait.ticket_name, 5, sample["outcome"]["uid"])
+    assert owner_of(sample["job_metadata"]["annotations"]) == Ledger(**sample["ledger"]).owner
 
 
 def test_names_labels_and_folders_are_unchanged(golden):

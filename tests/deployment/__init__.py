@@ -1,1 +1,1 @@
-"""Airflow as people run it. `make deployment` runs these tests; `make test` does not."""
+"""Airflow as people run it. `make deployment` runs these tests."""

@@ -32,14 +32,14 @@ def test_a_pinned_scenario_finds_its_fault_when_that_is_planted(fault):
     assert is_found(fault, done), done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("fault", ["never resubmit", "never sweep", "sweep a live job", "resume during an outage"])
 def test_the_seeds_find_a_common_fault_unaided(fault):
     done = simulate("--plant", fault, "--seeds", 250)
     assert is_found(fault, done), done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_seed_tells_the_same_story_each_time():
     first, second = (simulate("--plant", "trust the node's clock", "--seeds", 250).stdout for _ in range(2))
     assert (first, "WRONG" in first) == (second, True)
@@ -50,7 +50,7 @@ def test_some_seeds_keep_the_promises():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_every_small_case_keeps_the_promises():
     done = simulate("--small")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -23,13 +23,22 @@ SAMPLES = re.findall(r"```python\n(?!# \S+\.py\n)(.*?)```", MANUAL, re.S)
 CLASSES_WITH_ARGUMENTS = [name for name in airflow_ipu.__all__ if not name.endswith(("Error", "_RULES", "_task"))]
 
 
+def names_in_code(text):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))))
+
+
 @pytest.mark.parametrize("sample", SAMPLES, ids=range(len(SAMPLES)))
-def test_a_sample_runs(sample, tmp_path):
+def test_a_sample_runs(sample, tmp_path, monkeypatch):
+    dags_made, enter = [], DAG.__enter__
+    monkeypatch.setattr(DAG, "__enter__", lambda dag: dags_made.append(dag) or enter(dag))
     (file := tmp_path / "sample.py").write_text(sample)
     scope = {}
-    with DAG("sample") as dag:
+    with DAG("sample"):
         exec(compile(sample, file, "exec"), scope)
-    assert dag.tasks or "DAG" in scope or any(name in scope for name in ("rules", "trained", "wait_for"))
+    # Each operator checks its arguments as it is made, so each that the sample names must really have been made.
+    made = [task for each in dags_made for task in each.tasks]
+    named = re.findall(r"task_id=\"(\w+)\"|@task\.ipu(?:_batch)?\(.*?\)\s+def (\w+)", sample, re.S)
+    assert {task.task_id for task in made} >= {given or function for given, function in named}
 
 
 def test_shell_samples_parse():
@@ -59,7 +68,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_and_setting_is_documented():
-    assert [name for name in (*airflow_ipu.__all__, *OPTIONS) if name not in MANUAL] == []
+    assert {*airflow_ipu.__all__, *OPTIONS} - names_in_code(MANUAL) == set()
     for name, default in Timeouts():
         assert f"| `{name}` | {'off' if default is None else format(default, ',')} |" in MANUAL
 
@@ -83,8 +92,9 @@ def test_docstrings_and_the_manual_describe_the_arguments_that_there_are(name):
     public = getattr(airflow_ipu, name)
     ours = "".join(base.__doc__ or "" for base in public.__mro__ if base.__module__.startswith("airflow_ipu"))
     assert set(re.findall(r":param (\w+):", ours)) == own_arguments(public)
-    code_in_manual = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))))
-    assert own_arguments(public) - code_in_manual - {"poke_interval"} == set()
+    on_each_page = [names_in_code(file.read_text()) for file in PAGES.values() if file.name != "CHANGELOG.md"]
+    on_its_pages = set().union(*(names for names in on_each_page if name in names))
+    assert own_arguments(public) - on_its_pages - {"poke_interval"} == set()
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def why_unswept(
 ) -> str | None:
     """None if the API server sweeps the namespace, or is about to begin."""
     if database is None:
-        return "No API server has started with this provider, or it serves only the execution API."
+        return "No API server runs with this provider, or it serves only the execution API."
     if not database.reap_every:
         return "[ipu] reap_every is 0."
     if report and report.problem:
