@@ -5,7 +5,7 @@ import pytest
 from airflow_ipu.lifecycle.job.history import History
 from airflow_ipu.lifecycle.job.verdict import Pending, Reached, assess
 from airflow_ipu.lifecycle.records.ledger import Ledger, begin_try
-from airflow_ipu.lifecycle.records.outcome import JobRef, Outcome
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
 from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.advance import advance
 from airflow_ipu.lifecycle.task.plan import plan_to_conclude, plan_workload
@@ -57,6 +57,20 @@ def test_a_retry_does_not_report_a_service_that_has_gone():
     )
     step = advance(begin_try(done, owner(try_number=2), None, 0), actions.Found(JOB, None), plan(port=80), 0)
     assert step.ledger.outcome.failure.code == "deleted"
+
+
+def test_a_retry_counts_a_job_whose_failure_only_a_trigger_saw():
+    failure = Failure(code="job_failed", message="", bad_node="a")
+    saved = Outcome(goal="finished", failure=failure, ipu_seconds=9, restarts=2)
+    ledger = Ledger(owner=owner(), waiting_since=0, phase="attaching", job=JOB)
+    after = advance(ledger, actions.Found(JOB, None, saved), plan(), 0).ledger
+    assert (after.phase, after.ipu_seconds, after.restarts, after.bad_nodes) == ("preparing", 9, 3, ["a"])
+
+
+def test_a_restart_forgets_an_earlier_wait_for_quota():
+    ledger = Ledger(owner=owner(), waiting_since=0, phase="running", job=JOB, requeues=3)
+    evicted = Outcome(goal="finished", failure=Failure(code="job_failed", action="restart", message=""))
+    assert advance(ledger, actions.WaitEnded(evicted), plan(), 0).ledger.requeues == 0
 
 
 def seen(pods, status, **spec):

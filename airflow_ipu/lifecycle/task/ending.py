@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.actions import Action
@@ -25,12 +26,8 @@ def end_job(step: Step, outcome: Outcome) -> None:
     """Adds the job's restarts and time to the ledger. Then the task concludes, or prepares another job."""
     ledger = step.ledger
     charge_restarts(ledger, outcome, step.plan)
-    ledger.ipu_seconds += outcome.ipu_seconds
-    ledger.timeline += outcome.timeline
-    ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
+    count_job(ledger, outcome)
     failure = made_final_if_due(outcome.failure, ledger, step.plan)
-    if failure and failure.bad_node:
-        ledger.bad_nodes = [*ledger.bad_nodes, failure.bad_node][-NODES_AVOIDED:]
     recovery = recovery_from(failure, ledger, step.plan)
     step.ending = (outcome, recovery)
     if failure is None or recovery is Recovery.NONE:
@@ -45,6 +42,14 @@ def end_job(step: Step, outcome: Outcome) -> None:
         _fall_back(step, why)
     else:
         _restart(step, recovery, why)
+
+
+def count_job(ledger: Ledger, outcome: Outcome) -> None:
+    ledger.ipu_seconds += outcome.ipu_seconds
+    ledger.timeline += outcome.timeline
+    ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
+    if outcome.failure and outcome.failure.bad_node:
+        ledger.bad_nodes = [*ledger.bad_nodes, outcome.failure.bad_node][-NODES_AVOIDED:]
 
 
 def _conclude(step: Step, outcome: Outcome, failure: Failure | None) -> None:
@@ -83,6 +88,7 @@ def _restart(step: Step, recovery: Recovery, why: str) -> None:
     ledger = step.ledger
     pause = back_off(step.plan.options.timeouts.back_off, ledger.policy_restarts + ledger.infra_restarts)
     ledger.waiting_since = ledger.not_before = step.now + pause
+    ledger.requeues = 0
     ledger.restarts += 1
     if recovery is Recovery.POLICY_RESTART:
         ledger.policy_restarts += 1

@@ -30,10 +30,12 @@ def _take_over(step: Step, found: actions.Found) -> None:
         step.tell("submitted", f"Taking over {step.job}")
     else:
         if saved:
-            ledger.totals = ledger.totals.including(saved, ledger.waiting_since)
+            ending.count_job(ledger, saved)
+            ledger.restarts += saved.restarts + bool(saved.ipu_seconds)
         step.give_up_job()
         ledger.phase = "preparing"
         ledger.waiting_since = step.now
+        ledger.requeues = 0
 
 
 def _start_sensing(step: Step, found: actions.Found) -> None:

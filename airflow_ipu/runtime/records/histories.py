@@ -54,8 +54,9 @@ class Histories:
             recorder.note_saved(key)
         await self.airflow.set("xcom", HISTORY_XCOM, text)
         if (history.metrics or history.silent_since or self._progress) and history.progress != self._progress:
-            self._progress = history.progress
-            await self.airflow.set("xcom", PROGRESS_XCOM, self._progress.brief_json())
+            progress = history.progress
+            await self.airflow.set("xcom", PROGRESS_XCOM, progress.brief_json())
+            self._progress = progress
         for key in unwanted:
             assert recorder
             await self.airflow.delete_xcom(PART_PREFIX + key)
