@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint integration live deployment oldest real-node pytorch simulate matrix bench
+.PHONY: demo test lint integration live deployment oldest real-node pytorch trainers simulate matrix bench
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
@@ -46,6 +46,9 @@ real-node: $(VENV)/.dev
 pytorch: $(VENV)/.dev
 	$(BIN)/pytest tests/pytorch.py
 
+trainers: $(VENV)/.dev $(VENV)-trainers/.installed
+	IPU_TRAINERS=$(abspath $(VENV)-trainers/bin) $(BIN)/pytest tests/real_trainers.py
+
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation --pinned --small --seeds 20000
 
@@ -67,4 +70,9 @@ $(VENV)/.sandbox $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.c
 $(VENV)-deployment/.installed: pyproject.toml setup.cfg | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[deployment]'
+	touch $@
+
+$(VENV)-trainers/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch accelerate transformers lightning keras optuna
 	touch $@

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 
 
 class IPUError(AirflowException):
-    """The base of every error of this provider."""
+    """The base of every error of this provider. What is not known of a failure is None, or empty."""
+
+    pod: str | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    last_lines: tuple[str, ...] = ()
 
 
 class IPUSpecError(IPUError, AirflowFailException, ValueError):
@@ -24,11 +29,6 @@ class IPUClusterError(IPUError):
 
 class IPUJobError(IPUError):
     """The job failed, with no restart left."""
-
-    pod: str | None = None
-    exit_code: int | None = None
-    reason: str | None = None
-    last_lines: tuple[str, ...] = ()
 
 
 class IPUFatalJobError(IPUJobError, AirflowFailException):
@@ -68,18 +68,23 @@ def error_for(failure: Failure) -> AirflowException:
         return AirflowSkipException(failure.message)
     lines = "".join(f"\n  | {line}" for line in failure.last_lines)
     message = failure.message + (lines and f"\nIts last lines:{lines}")
-    if failure.code not in ("job_failed", "turned_away", "shards_failed"):
-        kinds: dict[str, type[IPUError]] = {
-            "bad_spec": IPUSpecError,
-            "bad_result": IPUResultError,
-            "cluster": IPUClusterError,
-            "deleted": IPUJobDeletedError,
-            "no_code": IPUCodeError,
-            "never_fits": IPUCapacityError,
-        }
-        return kinds.get(failure.code, IPUFatalTimeoutError if failure.is_final else IPUTimeoutError)(message)
-    kind = IPUFatalJobError if failure.action == "fail" else IPUJobError
-    error = kind(message)
-    error.pod, error.exit_code, error.reason = failure.pod, failure.exit_code, failure.reason
+    error = _kind_of(failure)(message)
+    error.pod = failure.pod
+    error.exit_code = failure.exit_code
+    error.reason = failure.reason
     error.last_lines = tuple(failure.last_lines)
     return error
+
+
+def _kind_of(failure: Failure) -> type[IPUError]:
+    if failure.code in ("job_failed", "turned_away", "shards_failed"):
+        return IPUFatalJobError if failure.action == "fail" else IPUJobError
+    kinds: dict[str, type[IPUError]] = {
+        "bad_spec": IPUSpecError,
+        "bad_result": IPUResultError,
+        "cluster": IPUClusterError,
+        "deleted": IPUJobDeletedError,
+        "no_code": IPUCodeError,
+        "never_fits": IPUCapacityError,
+    }
+    return kinds.get(failure.code, IPUFatalTimeoutError if failure.is_final else IPUTimeoutError)

@@ -18,13 +18,13 @@ def write(folder, files):
     return folder
 
 
-def wheel(folder, name, value, requires=()):
+def wheel(folder, name, value, requires=(), version="1.0"):
     """Of a module whose VALUE is `value`, and a program of the same name that prints it."""
     folder.mkdir(parents=True, exist_ok=True)
-    info, needs = f"{name}-1.0.dist-info", "".join(f"Requires-Dist: {each}\n" for each in requires)
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as file:
+    info, needs = f"{name}-{version}.dist-info", "".join(f"Requires-Dist: {each}\n" for each in requires)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as file:
         file.writestr(f"{name}.py", f"VALUE = {value!r}\ndef main(): print(VALUE)\n")
-        file.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{needs}")
+        file.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
         file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         file.writestr(f"{info}/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
         file.writestr(f"{info}/RECORD", "")

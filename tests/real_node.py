@@ -21,9 +21,11 @@ from airflow_ipu.runtime.cluster import ClusterConfig, collection
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.records.store import ARCHIVES_KEY, MANIFESTS_KEY, Archives, Manifests
 from airflow_ipu.sandbox.binaries import kubectl, program
+from airflow_ipu.spec.shell import ShellCommand, alone
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Task, on_cluster
 from tests.cluster.test_serving import delete, scale
+from tests.commands import OUTCOMES, SIGNALLED
 from tests.mpi import CHATTY_RANKS, big_result, mpirun
 from tests.projects import commit, served, write
 from tests.support import FAST, IMAGE
@@ -113,7 +115,7 @@ def test_51_a_log_is_rotated_while_nothing_follows_it(real, ipu_sandbox, tmp_pat
         assert (task.retry().results, any("rotated" in line for line in task.lines)) == ([None], True)
 
 
-@pytest.mark.parametrize(("shape", "code"), [("{}", 7), ("cd / && {}; echo later", 7), ("{} | cat", 0)])
+@pytest.mark.parametrize(("shape", "code"), [("{}", 7), ("cd / && {}; echo later", 7), ("{} | cat", 7)])
 def test_49_a_string_commands_program_hears_sigterm(shape, code, real, ipu_sandbox, tmp_path):
     env = {"TRAINER": "trap 'sleep 1; echo saved; exit 7' TERM; echo training; sleep 600 >&- & wait"}
     command = shape.format('sh -c "$TRAINER"')
@@ -318,3 +320,30 @@ def test_68_a_gang_restarts_together_under_the_real_job_controller_and_scheduler
         finally:
             running.terminate()
     assert [line.split()[1].split("-")[-2] for line in task.lines if " ended with " in line] == ["1"]
+
+
+def reporting_each(commands):
+    """One pod runs them all, each as a job's command would be run."""
+    return "\n".join(
+        f"said=$({shlex.join(alone(ShellCommand.of(each)))} 2>/dev/null); echo =$? $said" for each in commands
+    )
+
+
+def test_84_a_string_stops_at_its_first_failure_under_busybox(real, ipu_sandbox, tmp_path):
+    for some in (OUTCOMES[:9], OUTCOMES[9:]):
+        script = reporting_each(command for command, _, _ in some)
+        job = Task(ipu_sandbox, "default", tmp_path, ["sh", "-c", script], **real).start()
+        assert job.results == [None]
+        expected = [f"={code} {printed}".strip() for _, printed, code in some]
+        assert [line for line in job.lines if line.startswith("=")] == expected
+
+
+def test_85_the_signal_arrives_whatever_the_text_says(real, ipu_sandbox, tmp_path):
+    script = "echo 'trap \"echo saved; exit 7\" TERM; echo training; while :; do sleep 0.1; done' > /tmp/train"
+    once = {"restart_policy": "Never", "infra_restarts": 0} | real
+    commands = [f"{script}; {shape.format('sh /tmp/train')}" for shape in SIGNALLED]
+    jobs = [Task(ipu_sandbox, "default", tmp_path, command, **once).start() for command in commands]
+    for job in jobs:
+        name = f"{job.hears('training').ledger.job.name}-worker-0"
+        act(job, "POST", "/eviction", {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+    assert ["saved" in job.failure.last_lines for job in jobs] == [True] * len(jobs)

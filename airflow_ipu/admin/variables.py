@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable
 from typing import Protocol
 
 from airflow_ipu.admin.reaper import LookUp
 from airflow_ipu.lifecycle.task.ownership import ENDED
+from airflow_ipu.runtime.records.folders import FOLDER_PREFIX
 from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
 from airflow_ipu.runtime.records.store import STATE_PREFIX
 from airflow_ipu.spec.naming import TaskRef
@@ -29,12 +31,14 @@ class Variables(Protocol):
 def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:
     """Removes the Variables of tasks that have ended, or no longer exist. Returns a line for each."""
     tasks, versions = {}, {}
-    for key in [*variables.keys(OUTCOME_PREFIX), *variables.keys(STATE_PREFIX)]:
+    for key in [*variables.keys(OUTCOME_PREFIX), *variables.keys(STATE_PREFIX), *variables.keys(FOLDER_PREFIX)]:
         text = variables.get(key)
         try:
             record = json.loads(text or "")
+            if record.get("expires_at", 0) > time.time():
+                continue
             tasks[key] = TaskRef.model_validate(record.get("task") or record.get("owner"))
-        except (ValueError, AttributeError):
+        except (ValueError, AttributeError, TypeError):
             continue  # The first release did not name the task in an outcome.
         versions[key] = hash(text)
     facts, verb = look_up(list(tasks.values())), "Would remove" if dry_run else "Removed"

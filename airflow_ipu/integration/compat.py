@@ -10,6 +10,7 @@ from airflow_ipu.integration import internals
 
 VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2])
 HAS_TRIGGER_ON_KILL = HAS_STATE_STORES = VERSION >= (3, 3)
+STATE_OUTLIVES_A_CLEAR = VERSION == (3, 3)
 # runtime/task/health.py says why.
 HEARTBEATS_BEFORE_RESUMING = 2 if VERSION < (3, 4) else 0
 # Whether max_active_tis_per_dag and max_active_tis_per_dagrun count deferred tasks. max_active_tasks never does.

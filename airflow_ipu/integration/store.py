@@ -11,6 +11,7 @@ from airflow_ipu.integration.connections import off_loop
 from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX
 from airflow_ipu.lifecycle.task.ownership import TaskFacts
 from airflow_ipu.runtime.records.airflow import Scope
+from airflow_ipu.runtime.records.folders import FOLDER_PREFIX
 from airflow_ipu.runtime.records.histories import HISTORY_XCOM
 from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
 from airflow_ipu.runtime.records.store import LEDGER_KEY, STATE_KEYS, STATE_PREFIX, Store
@@ -22,6 +23,8 @@ def description_of(key: str) -> str:
         return "What IPU jobs held. Deleting this leaves them out of usage reports."
     if key.startswith((OUTCOME_PREFIX, STATE_PREFIX)):
         return "Part of an IPU task in flight. It is safe to delete once that task has ended."
+    if key.startswith(FOLDER_PREFIX):
+        return "The checkpoint folder of an IPU task that has not succeeded. Without it, a clear starts afresh."
     return "The API server needs it to sweep for orphaned IPU jobs. Do not change it."
 
 

@@ -130,7 +130,11 @@ class IPURunOperator(IPUBaseOperator):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
             for warning in () if trigger_event else worker.plan.warnings:
                 self.log.warning("%s", warning)
-            if worker.plan.choices[0].folders:
+            if folder := worker.plan.choices[0].folders.get("checkpoint_dir"):
+                if news := self._checkpoints.news(worker.ledger.owner, folder):
+                    self.log.info("%s", news)
+                if not trigger_event:
+                    self._checkpoints.note_unfinished(worker.ledger.owner)
                 self._link(context, links.TensorBoardLink.xcom_key, links.tensorboard_url(worker.ledger.owner.folder))
             next_step = self._run(worker.run, trigger_event, on_sigterm=worker.on_sigterm)
             if self._killed and not isinstance(next_step, Outcome):
@@ -146,6 +150,8 @@ class IPURunOperator(IPUBaseOperator):
         self._link(context, links.ServiceLink.xcom_key, ledger.url and links.service_url(ledger.url, context["ti"]))
         self._publish_if_failed(context, next_step, ledger.totals.facts)
         outcome = self._checked(self._defer_if_waiting(context, next_step))
+        if folder or (ledger.submitted and ledger.submitted.folders):
+            self._checkpoints.note_finished(ledger.owner)
         if ledger.submitted and ledger.submitted.batch:
             self._facts["failed_shards"] = [index for index, text in enumerate(outcome.results) if text is None]
         for outlet in self.outlets:
@@ -169,11 +175,13 @@ class IPURunOperator(IPUBaseOperator):
     def _worker(self, context: Any) -> Worker:
         from airflow_ipu.integration import health, telemetry
         from airflow_ipu.lifecycle.records.ledger import begin_try
+        from airflow_ipu.operators.checkpoints import Checkpoints
         from airflow_ipu.operators.teardown import teardown_of
         from airflow_ipu.runtime.task.worker import Worker
 
         owner, store, saved = self._open_store(context)
-        ledger = begin_try(saved, owner, self._deadline(), time.time())
+        self._checkpoints = Checkpoints.of_earlier_tries(store.airflow, owner, saved)
+        ledger = begin_try(saved, owner, self._deadline(), time.time(), self._checkpoints.unfinished_mark)
         plan = self._plan_for(ledger, context)
         plan.teardown = teardown_of(self)
         record = functools.partial(telemetry.record_job, owner, labels=plan.options.labels)

@@ -59,7 +59,7 @@ class IPUWorkloadOperator(IPURunOperator):
     """What the operators that build their job share. `IPURunOperator` has the arguments for restarts and timeouts.
 
     :param image: The container image.
-    :param command: A string runs in `/bin/sh`, and a list runs as it is.
+    :param command: A string runs in a shell and stops at its first failure. A list runs as it is.
     :param code: A folder's path or a `Code`. The command starts in a copy of it.
     :param ipus: The size of a partition, which is a power of two. The default is 1.
     :param accelerator: In place of IPUs: `nvidia`, `amd`, `tpu`, `c600`, `cpu` or any resource name.

@@ -1,4 +1,4 @@
-"""One container of the stand-in node: a process group, its log and its status."""
+"""One container of the stand-in node: its processes, its log and its status."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import errno
 import os
 import signal
 import time
+import uuid
+
+import psutil
 
 from airflow_ipu.kube.client import Json
 from airflow_ipu.sandbox import warden
@@ -23,7 +26,15 @@ ROTATION_BYTES = 10 * 2**20
 ROTATION_SECONDS = 10
 
 
-def _kill_group(group: int) -> None:
+# Every process that a spawn leads to inherits it, whichever session or parent it comes to have.
+TAG_VARIABLE = "IPU_SANDBOX_SPAWN"
+
+
+def _kill_spawn(group: int, tag: str) -> None:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(TAG_VARIABLE) == tag:
+                warden.kill_family(process)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
 
@@ -41,7 +52,7 @@ class Container:
         self.forced_end: Json = {}
         self._main: asyncio.subprocess.Process | None = None
         # Only groups that still exist, since the id of one that has ended may be given to a stranger.
-        self._groups: dict[int, asyncio.Task[None]] = {}
+        self._groups: dict[int, tuple[str, asyncio.Task[None]]] = {}
 
     @property
     def status(self) -> Json:
@@ -63,23 +74,28 @@ class Container:
         self, argv: list[str], output: int, errors: int = asyncio.subprocess.STDOUT
     ) -> asyncio.subprocess.Process:
         assert self.launch
+        tag = uuid.uuid4().hex
         process = await asyncio.create_subprocess_exec(
             *argv,
-            env=self.launch.env,
+            env=self.launch.env | {TAG_VARIABLE: tag},
             cwd=self.launch.folder,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
             start_new_session=True,
         )
-        self._groups[process.pid] = asyncio.create_task(self._end_group_with(process))
+        self._groups[process.pid] = (tag, asyncio.create_task(self._end_group_with(process)))
         warden.end_with_us(process.pid)
         return process
 
     async def _end_group_with(self, process: asyncio.subprocess.Process) -> None:
         await process.wait()
-        _kill_group(process.pid)
+        self.kill_spawn(process.pid)
         del self._groups[process.pid]
+
+    def kill_spawn(self, pid: int) -> None:
+        if pid in self._groups:
+            _kill_spawn(pid, self._groups[pid][0])
 
     async def start(self, launch: Launch) -> None:
         self.launch = launch
@@ -123,7 +139,7 @@ class Container:
 
     def kill(self) -> None:
         for group in self._groups:
-            _kill_group(group)
+            self.kill_spawn(group)
 
     async def _copy_output(self, descriptor: int) -> None:
         reader, held = asyncio.StreamReader(), bytearray()

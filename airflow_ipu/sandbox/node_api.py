@@ -10,6 +10,7 @@ from datetime import datetime
 
 from aiohttp import web
 
+from airflow_ipu.sandbox.container import Container
 from airflow_ipu.sandbox.node import Nodes
 from airflow_ipu.sandbox.world import Signal
 
@@ -66,6 +67,12 @@ def _stamp(nanoseconds: int) -> bytes:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:09d}Z ".encode()
 
 
+async def _kill_at_hang_up(reader: asyncio.StreamReader, worker: Container, pid: int) -> None:
+    with contextlib.suppress(OSError):
+        await reader.read()
+    worker.kill_spawn(pid)
+
+
 async def serve_exec(nodes: Nodes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
         request = json.loads(await reader.readline())
@@ -74,6 +81,8 @@ async def serve_exec(nodes: Nodes, reader: asyncio.StreamReader, writer: asyncio
             return
         process = await worker.spawn(list(map(worker.launch.local, request["argv"])), asyncio.subprocess.PIPE)
         assert process.stdout
+        # A rank ends with the launcher that started it.
+        watch = asyncio.create_task(_kill_at_hang_up(reader, worker, process.pid))
         held = b""
         while chunk := await process.stdout.read(65536):
             *lines, held = (held + chunk).split(b"\n")
@@ -82,3 +91,4 @@ async def serve_exec(nodes: Nodes, reader: asyncio.StreamReader, writer: asyncio
         code = await process.wait()
         writer.write((b">" + held + b"\n" if held else b"") + b"exit %d\n" % (128 - code if code < 0 else code))
         await writer.drain()
+        watch.cancel()

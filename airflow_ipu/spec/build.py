@@ -6,12 +6,12 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_ipu.spec import delivery, poplar, shards
+from airflow_ipu.spec import delivery, poplar, ranks, shards, shell
 from airflow_ipu.spec.accelerators import CPU, one_node_pool, slice_selectors
 from airflow_ipu.spec.naming import JOB_LABEL, JOB_NAME, Owner, working_containers
 from airflow_ipu.spec.options import Mount
 from airflow_ipu.spec.schema import API_VERSION, PLAIN_POD, POD, Fields
-from airflow_ipu.spec.shell import literal, passing_signals
+from airflow_ipu.spec.shell import literal
 from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.spec.workload import Workload
 
@@ -48,7 +48,9 @@ def environment(workload: Workload, owner: Owner) -> tuple[dict[str, str], dict[
     env |= {"IPU_CHECKPOINT_DIR": f"{home}/checkpoints", "IPU_LOG_DIR": f"{home}/logs"} | workload.env
     folders = {"checkpoint_dir": env["IPU_CHECKPOINT_DIR"], "log_dir": env["IPU_LOG_DIR"]}
     if workload.shards is not None:
-        env |= shards.variables(workload.shards, workload.shard_retries, workload.is_function, home)
+        env |= shards.variables(
+            workload.shards, workload.shard_retries, workload.is_function, home, workload.max_failed_shards
+        )
     if workload.storage.cache:
         # A graph profile is written while compiling, which an executable from another run's cache would skip.
         env = poplar.with_cache(env, f"{home}/cache" if workload.profile else f"{root}/cache")
@@ -110,7 +112,10 @@ def avoid_nodes(pod: Json, nodes: Sequence[str]) -> None:
 
 def _command(workload: Workload) -> list[str] | None:
     """What one worker runs or, under poprun, one rank."""
-    command = workload.command if workload.poprun else passing_signals(workload.command)
+    command = workload.command
+    if command and workload.accelerator and workload.workers > 1:
+        command = ranks.telling_accelerate(command)
+    command = shell.as_rank(command) if workload.poprun else shell.alone(command)
     # mpirun would start a rank in the launcher's working folder.
     if command and workload.code and (workload.code.requirements or workload.poprun):
         return [*delivery.RUN, *command]

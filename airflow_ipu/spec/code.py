@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, mo
 from airflow_ipu.spec.validation import ObjectName, Options, Text
 
 _GIT_URL = re.compile(r"(https?|ssh|git|file)://\S+|[\w.-]+@[\w.-]+:\S+")
+_NOT_FOUND = re.compile(r"No such file|No module named|not ?found|does not exist", re.I)
 _PASSWORD_IN_URL = re.compile(r"^\w+://[^/@]*:[^/]*@|^https?://[^/@]{30,}@")
 
 
@@ -83,8 +84,6 @@ class Code(Options):
             raise ValueError("a repository is given as Code(git=...), and not as a path")
         if self.path and (self.ref or self.subdir or self.secret):
             raise ValueError("ref, subdir and secret go with git, and not with path")
-        if self.git and self.exclude:
-            raise ValueError("exclude goes with path; of a repository, subdir chooses a part")
         return self
 
     @property
@@ -118,6 +117,17 @@ class Snapshot(BaseModel):
     packed_bytes: int = 0
     # Tells its ConfigMaps from those of a deleted job of the same name, which may not have gone yet.
     token: str
+    # The largest files and folders that were not sent.
+    left_out: list[str] = []
+
+    def left_out_and_missed(self, lines: list[str]) -> str | None:
+        """The one that a job's last lines say that it could not find."""
+        complaints = "\n".join(line for line in lines if _NOT_FOUND.search(line))
+        for name in self.left_out:
+            as_path_or_module = re.escape(name.removesuffix(".py")).replace("/", "[/.]")
+            if re.search(rf"(?<![\w.-]){as_path_or_module}(?![\w-])", complaints):
+                return name
+        return None
 
     @property
     def version(self) -> str:

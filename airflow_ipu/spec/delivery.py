@@ -41,7 +41,7 @@ def add_init_container(pod: Json, main: Json, code: Code, cache: str | None) -> 
     # A function's source and arguments are large, and no business of pip's or git's.
     init["env"] = [each for each in init["env"] if not each["name"].startswith("IPU_TASK_")]
     init["env"].append({"name": "IPU_CODE_HOME", "value": HOME})
-    command = ["/bin/sh", "-c", in_pod.text_of("fetch_commit.sh") + in_pod.text_of("prepare_code.sh"), "sh"]
+    command = ["/bin/sh", "-c", in_pod.git_functions() + in_pod.text_of("prepare_code.sh"), "sh"]
     if code.requirements:
         command += [in_pod.text_of("install_requirements.py"), *code.requirement_lines]
         init["env"] += [{"name": "IPU_REQUIREMENTS_CACHE", "value": literal(cache)}] if cache else []

@@ -23,6 +23,8 @@ RESTARTS_ANNOTATION = PREFIX + "earlier-restarts"
 PRIORITY_ANNOTATION = PREFIX + "priority"
 # Its instances exit 0 though shards have failed, so whoever follows the job must know to read their report.
 BATCH_ANNOTATION = PREFIX + "batch"
+# Several ranks may share a pod's log, so two different results in it are an error.
+SEVERAL_RANKS_ANNOTATION = PREFIX + "several-ranks"
 KEEP_ANNOTATION = PREFIX + "keep"
 KEEP_FOR_ANNOTATION = PREFIX + "keep-for"
 # Why a job outlives its task.
@@ -89,6 +91,8 @@ class Owner(TaskRef):
     retries: int = 0
     # How often any task of the DAG run has been cleared.
     clear_number: int = 0
+    # Tells its folder from those of the times that it has succeeded before. Empty before version 2.0.
+    folder_mark: str = ""
 
     @classmethod
     def nobody(cls) -> Owner:
@@ -127,7 +131,8 @@ class Owner(TaskRef):
     @property
     def folder(self) -> str:
         index = f"-{self.map_index}" if self.map_index >= 0 else ""
-        return f"{slug(self.dag_id, 60)}/{slug(self.run_id, 60)}/{slug(self.task_id, 60)}{index}-{self.task_key[:10]}"
+        name = f"{slug(self.task_id, 60)}{index}-{self.task_key[:10]}{self.folder_mark}"
+        return f"{slug(self.dag_id, 60)}/{slug(self.run_id, 60)}/{name}"
 
 
 def working_containers(pod: Mapping[str, Any]) -> list[dict[str, Any]]:

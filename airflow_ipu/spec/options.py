@@ -392,10 +392,6 @@ class RunOptions(Options):
     labels: Labels = {}
     ipu_priority: Integer | None = None
 
-    @property
-    def needs_output(self) -> bool:
-        return bool(self.progress or self.timeouts.silence or any(rule.while_running for rule in self.failure_rules))
-
     @field_validator("restart_policy", mode="before")
     @classmethod
     def _type_alone(cls, value: Any) -> Any:

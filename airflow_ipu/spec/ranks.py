@@ -1,10 +1,14 @@
-"""The variables by which a job's workers find each other: for torchrun, torch.distributed and JAX."""
+"""The variables by which a job's workers find each other: for torchrun, the trainers and JAX."""
 
 from __future__ import annotations
 
+import re
+import shlex
 from typing import Any
 
+from airflow_ipu.spec.accelerators import CPU
 from airflow_ipu.spec.naming import JOB_NAME, Owner
+from airflow_ipu.spec.shell import ShellCommand
 from airflow_ipu.spec.workload import Workload
 
 OWN_INDEX = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
@@ -22,6 +26,24 @@ def rank_env(workload: Workload, owner: Owner) -> list[dict[str, Any]]:
     fixed |= {"PET_MASTER_ADDR": first, "PET_MASTER_PORT": port}
     # For a program that is one process in each worker. torchrun replaces these for those that it starts.
     fixed |= {"MASTER_ADDR": first, "MASTER_PORT": port, "WORLD_SIZE": workers}
+    fixed |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    # Without these, Lightning on any device and Accelerate on CPUs would each train a model for each worker.
+    fixed |= {"PL_TRAINER_NUM_NODES": workers, "LT_NUM_NODES": workers}
+    fixed |= {"ACCELERATE_USE_CPU": "true"} if workload.accelerator == CPU else {}
     fixed |= {"JAX_COORDINATOR_ADDRESS": f"{first}:{port}", "JAX_NUM_PROCESSES": workers}
-    own = [{"name": name, "valueFrom": OWN_INDEX} for name in ("PET_NODE_RANK", "RANK", "JAX_PROCESS_ID")]
+    own = [{"name": name, "valueFrom": OWN_INDEX} for name in ("PET_NODE_RANK", "NODE_RANK", "RANK", "JAX_PROCESS_ID")]
     return [*({"name": name, "value": value} for name, value in fixed.items()), *own]
+
+
+def telling_accelerate(command: list[str]) -> list[str]:
+    """`accelerate launch` reads no variable. run_string.sh gives it flags, so a list that may call it runs there."""
+    may_launch = any(re.search(r"(^|/)(accelerate|sh|bash)$|\.sh$", word) for word in command[:2])
+    if isinstance(command, ShellCommand) or not may_launch:
+        return command
+    return ShellCommand.of(f"exec {shlex.join(command)}")
+
+
+def has_several_in_a_pod(workload: Workload) -> bool:
+    """Whether several ranks may write to one log, with nothing to tell their lines apart."""
+    starts_ranks = re.search(r"--nproc|--num[-_]processes|\bmpi(run|exec)\b", " ".join(workload.command or ()))
+    return bool(starts_ranks or (workload.accelerator and workload.device_count > workload.workers))

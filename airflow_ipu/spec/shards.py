@@ -47,11 +47,14 @@ def runner() -> list[str]:
     return in_pod.python_command("run_shards.py")
 
 
-def variables(shards: int | list[Any], retries: int, is_function: bool, home: str) -> dict[str, str]:
+def variables(
+    shards: int | list[Any], retries: int, is_function: bool, home: str, max_failed: int = 0
+) -> dict[str, str]:
     parts, count = [] if isinstance(shards, int) else _parts(shards), count_of(shards)
     settings = {"count": count, "parts": len(parts), "retries": retries, "is_function": is_function}
+    settings |= {"max_failed": max_failed, "result_bytes": RESULTS_BYTES // max(count, 1)}
     return {
-        SETTINGS_VARIABLE: json.dumps(settings | {"result_bytes": RESULTS_BYTES // max(count, 1)}),
+        SETTINGS_VARIABLE: json.dumps(settings),
         # Another list of shards must not find this one's results.
         FOLDER_VARIABLE: f"{home}/shards/{digest(count, parts)}",
         **{f"IPU_TASK_SHARDS_{number}": part for number, part in enumerate(parts)},

@@ -1,48 +1,30 @@
-"""Runs a string command in a shell that passes SIGTERM on.
+"""Runs a command that was given as a string: it stops at its first failure, and its programs get SIGTERM.
 
-A kubelet signals only a container's first process, and a plain `sh -c` passes nothing on, so a trainer would never
-get to save its checkpoint. This needs only a POSIX shell and /proc.
+Three scripts of in_pod/ follow each other: pass_signals.sh, run_string.sh, and prelude.sh in the string's own shell.
+They need only a POSIX shell and /proc.
 """
 
 from __future__ import annotations
 
 import re
 import shlex
+import textwrap
+from pathlib import PurePosixPath
+
+from airflow_ipu.spec import in_pod
 
 SHELL = ["/bin/sh", "-c"]
-# The signal goes to the topmost programs that handle it: they stop their own children, and a `tee` after them
-# stays to show their last words. If none handles it, all get it. The command's shell then starts nothing more.
-SUPERVISOR = r"""# airflow-ipu: runs the next argument but one, and passes SIGTERM on
-signal_below() {
-  for stat in /proc/[0-9]*/stat; do
-    read -r line < "$stat" || continue
-    set -- "$1" "${line%% *}" ${line##*) }
-    [ "$4" = "$1" ] || continue
-    if [ "${line%%)*}" = "$shell (sh" ]; then kill "$2"; signal_below "$2"
-    elif [ $((${34} >> 14 & 1)) = 1 ]; then kill "$2"; handled=yes
-    else others="$others $2"; signal_below "$2"
-    fi
-  done
-}
-trap 'woken=yes handled= others=; { signal_below $$; [ "$handled" ] || kill $others; } 2>/dev/null' TERM
-leave='code=$?; [ $code = 143 ] && kill -0 $! 2>/dev/null && { wait $!; code=$?; }; exit $code'
-reset='env --default-signal=INT,QUIT'
-$reset true 2>/dev/null || reset=
-exec 3<&0
-$reset /bin/sh -c "trap '$leave' TERM; $1" <&3 3<&- &
-shell=$!
-while woken=; wait $shell 2>/dev/null; code=$?; [ "$woken" ]; do :; done
-exit $code"""
-_TRAPS_SIGTERM = re.compile(r"""\btrap\s+(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\S++)[\w \t]*\b(?:(?:SIG)?TERM|15)\b""", re.S)
-# `kill 0` or `pkill -f` would also hit the shells, which a container's first process is safe from.
-_SENDS_SIGNALS = re.compile(r"\b(?:kill\s[^;&|\n]*(?:(?<![-\w$])0\b|-\$\$)|pkill\s|killall\s)")
-
-
-_STOPS_ON_ERRORS = re.compile(r"\bset[ \t]+(?:[-+\w]+[ \t]+)*?(?:-\w*e|-\w*o[ \t]+errexit)")
-# What holds a newline without ending a command: a here-document, quotes, a comment, or a line that goes on.
-_NO_LINE_END = re.compile(
-    r"""<<-?\s*['"]?(\w+)['"]?.*?\n\s*\1\b|'[^']*+'|"(?:[^"\\]|\\.)*+"|(?<!\S)#[^\n]*+|\\.|(?:&&|\|)\s*""", re.S
-)
+SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+MOST_WRITERS = 50
+# The name that the first shell is given, by which a wrapped command is known again.
+_NAME = "airflow-ipu"
+# The texts go into variables, so that the command's own `pkill -f` matches none of its shells.
+_EXPORT = 'export IPU_RUN_STRING="$1" IPU_PRELUDE="${2#-}" IPU_INTERPRETER="${3#-}"'
+_ALONE = _EXPORT + """ IPU_PASS_SIGNALS="$4" IPU_COMMAND="$5"; exec /bin/sh -c 'eval "$IPU_PASS_SIGNALS"'"""
+_AS_RANK = _EXPORT + """ IPU_COMMAND="$4"; exec /bin/sh -c 'eval "$IPU_RUN_STRING"'"""
+_QUOTED = re.compile(r"""'[^']*+'|"(?:[^"\\$]|\\.|\$(?!\())*+"|\\\n|\d?>&\d""", re.S)
+_SEPARATOR = re.compile(r"(\|\||\|\s*|[;&\n(`{])")
+_FIRST_WORD = re.compile(r"\s*(?:(?:\w+=\S*|if|elif|then|else|while|until|do|time|!)\s+)*+([\w./][\w./+-]*)(?!\S)")
 
 
 def literal(text: str) -> str:
@@ -58,26 +40,53 @@ class ShellCommand(list[str]):
         return cls([*SHELL, text])
 
 
-def passing_signals(command: list[str] | None) -> list[str] | None:
-    """A list runs as it is, and so does a string that deals in signals itself."""
-    if isinstance(command, ShellCommand) and not any(
-        each.search(command[-1]) for each in (_TRAPS_SIGTERM, _SENDS_SIGNALS)
-    ):
-        return [*SHELL, SUPERVISOR, "sh", command[-1]]
-    return command
+def alone(command: list[str] | None) -> list[str] | None:
+    """As the first process of its container, or of a shard. A list runs as it is."""
+    if not isinstance(command, ShellCommand):
+        return command
+    *scripts, text = _arguments(command[-1])
+    return [*SHELL, _ALONE, _NAME, *scripts, _script("pass_signals.sh"), text]
+
+
+def as_rank(command: list[str] | None) -> list[str] | None:
+    """Under mpirun, which itself signals all of a rank's processes."""
+    return [*SHELL, _AS_RANK, _NAME, *_arguments(command[-1])] if isinstance(command, ShellCommand) else command
 
 
 def as_typed(command: list[str]) -> str:
-    """A pod's command as one would type it, without the script that passes signals on."""
+    """A pod's command as one would type it, without the scripts around it."""
     words = [word.replace("$$", "$") for word in command]
-    if words[-3:-1] == [SUPERVISOR, "sh"] or words[:-1] == SHELL:
-        return words[-1]
-    return shlex.join(words)
+    is_string = any(word == "-c" and name in (_NAME, "sh") for word, name in zip(words, words[2:], strict=False))
+    return words[-1] if (is_string and words[0] == SHELL[0]) or words[:-1] == SHELL else shlex.join(words)
 
 
-def hides_failures(command: list[str] | None) -> bool:
-    """Whether this is a string of several lines that goes on after one of them has failed."""
-    if not isinstance(command, ShellCommand):
-        return False
-    script = _NO_LINE_END.sub(lambda found: "" if found[0].startswith("#") else "_", command[-1])
-    return sum(bool(line.strip()) for line in script.split("\n")) > 1 and not _STOPS_ON_ERRORS.search(script)
+def _arguments(text: str) -> list[str]:
+    """A hyphen stands for nothing, since mpirun may drop an empty argument."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    interpreter = ""
+    if text.lstrip().startswith("#!"):
+        first, _, rest = text.lstrip().partition("\n")
+        interpreter = " ".join(first[2:].split())
+        # A script in a DAG file is often indented, and its first line may not be.
+        text = f"{first}\n{textwrap.dedent(rest)}"
+    prelude = ""
+    if not interpreter or any(PurePosixPath(word).name in SHELLS for word in interpreter.split()):
+        prelude = f"ipu_writers='{' '.join(_writers(text))}'\n{_script('prelude.sh')}"
+    return [_script("run_string.sh"), prelude or "-", interpreter or "-", text]
+
+
+def _writers(text: str) -> list[str]:
+    """The programs that seem to write to a reader which may leave early. For one that is missed, SIGPIPE fails."""
+    parts = _SEPARATOR.split(_QUOTED.sub(" ", text))
+    names: list[str] = []
+    is_read_in_part = False
+    for after, reader, writer in zip(parts[-2::-2], parts[:0:-2], parts[-3::-2], strict=True):
+        is_read_in_part = after.strip() == "|" and (is_read_in_part or reader.split()[:1] != ["tee"])
+        if is_read_in_part and (word := _FIRST_WORD.match(writer)):
+            names.append(word[1])
+    return list(dict.fromkeys(names))[:MOST_WRITERS]
+
+
+def _script(name: str) -> str:
+    """Less its comments, since each job's manifest carries it."""
+    return re.sub(r"^ *#.*\n", "", in_pod.text_of(name), flags=re.M)

@@ -45,13 +45,13 @@ def test_a_retry_runs_the_same_code_and_a_clear_runs_the_edit(edited, airflow):
     task, _, _ = edited
     run, log = task.run, task.run.log("job")
     first = run.xcom("job", "code")
-    assert (run.xcom("job", "result"), sum(first in line for line in log), sum("set -e" in line for line in log)) == (
-        1,
-        1,
-        2,
-    )
+    assert (run.xcom("job", "result"), sum(first in line for line in log)) == (1, 1)
+    old_folder = run.xcom("job", "checkpoint_dir")
+    assert f"This try resumes from any checkpoints that earlier tries left in {old_folder}" in log
     run.clear("job")
     wait_for(lambda: run.xcom("job", "result") == 2 and task.ends(), "the edit to run", 180, every=1)
+    assert run.xcom("job", "checkpoint_dir") != old_folder
+    assert any("starts afresh" in line and old_folder.rsplit("/", 2)[0] in line for line in run.log("job"))
     place = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": "job"}
     tab = get(airflow, "/api/timeline", "admin", **place, with_manifests=True).json()
     assert first != tab["code"] == run.xcom("job")["code"]
@@ -94,3 +94,12 @@ def test_debug_starts_the_job_idle_and_deletes_it(edited, airflow, ipu_sandbox):
     assert task.is_emptied()
     assert "Deleted" in airflow.run(*command[2:], "--for", "1s", "--env", "URL=mine")
     assert (task.is_emptied(), task.run.log("job").count("started")) == (True, int(version) + 1)
+
+
+@pytest.mark.short
+def test_86_a_clear_of_a_task_that_had_not_succeeded_resumes(scene, tmp_path):
+    script = "[ -e $IPU_CHECKPOINT_DIR/step ] || { touch $IPU_CHECKPOINT_DIR/step; absent; exit; }"
+    task = scene("code_deferred", project=str(write(tmp_path, {"job.sh": script})))
+    assert (task.ends(), task.run.wait()) == ("failed", "failed"), task
+    task.run.clear("job")
+    wait_for(lambda: task.state == "success", f"{task} to resume", 180, every=1)

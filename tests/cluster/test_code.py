@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -105,7 +106,7 @@ def test_a_folder_that_cannot_be_sent_takes_no_ipus(files, more, message, task, 
 
 def test_requirements_lie_over_the_image_and_are_cached(task, tmp_path):
     project = write(tmp_path / "project", {"requirements.txt": "--no-index\n-r more/base.txt", "random.py": "1 / 0"})
-    write(project, {"more/base.txt": "greeting"})
+    write(project, {"more/base.txt": "greeting==1.0"})
     # The image has PyYAML, and no index could give it.
     wheel(tmp_path / "wheels", "greeting", "hello", requires=["PyYAML"])
     arguments = {"code": {"path": project, "requirements": "requirements.txt"}, "storage": {"claim": "models"}}
@@ -201,3 +202,51 @@ def test_the_role_for_code_and_what_happens_without_it(task, ipu_sandbox, namesp
             "apply", "-f", "-", stdin=cli("rbac", "--namespace", namespace, "--git-secret", "git").stdout
         )
         assert task(SAY_VERSION, **private).results == [1]
+
+
+GREET = "python -c 'import greeting, json; print(\"::ipu-result::\" + json.dumps(greeting.VALUE))'"
+
+
+@pytest.mark.parametrize(
+    ("line", "later_version"), [("greeting", "2.0"), ("greeting==${PIN}", "2.0"), ("greeting==1.0", "1.0")]
+)
+def test_95_the_cache_never_gives_what_a_fresh_install_would_not(line, later_version, task, tmp_path):
+    code = {"path": write(tmp_path / "project", {"a.py": ""}), "requirements": ["--no-index", line]}
+    for value, version in (("old", "1.0"), ("newer", later_version)):
+        wheel(tmp_path / "wheels", "greeting", value, version=version)
+        env = {"PIP_FIND_LINKS": tmp_path / "wheels", "PIN": version}
+        assert task(GREET, code=code, env=env, storage={"claim": "models"}).results == [value]
+
+
+@pytest.mark.parametrize("is_a_package", [False, True])
+def test_94_an_editable_project_hides_the_images_copy_from_the_images_own_python(is_a_package, task, tmp_path):
+    """setuptools gives a src layout a path, and a flat one a finder. The version comes from git, for row 93."""
+    settings = '[build-system]\nrequires = ["setuptools", "setuptools-scm"]\n[tool.setuptools_scm]\n'
+    files = {"pyproject.toml": f'[project]\nname = "own"\ndynamic = ["version"]\n{settings}'}
+    commit(tmp_path / "project", files | {f"{'' if is_a_package else 'src/'}yaml/__init__.py": "VALUE = 'sent'"})
+    git(tmp_path / "project", "tag", "v1.2")
+    check = "import yaml, importlib.metadata as m; print(yaml.VALUE, m.version('own'))"
+    source = {"path": tmp_path / "project"} if is_a_package else {"git": str(tmp_path / "project")}
+    command = f'cd /; python -c "{check}"; {sys.executable} -c "{check}"'
+    job = task(command, code=source | {"requirements": "-e ."}, restart_policy="Never")
+    assert (job.results, job.lines.count("sent 1.2")) == ([None], 2), job.lines
+
+
+@pytest.mark.parametrize("source", ["path", "git"])
+def test_93_what_git_has_not_fetched_is_refused_by_name(source, task, ipu_sandbox, namespace, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    first = commit(project := tmp_path / "project", {"model.pt": pointer, "a.py": ""})
+    (project / "vendor").mkdir()
+    git(project, "update-index", "--add", "--cacheinfo", f"160000,{first},vendor")
+    git(project, "commit", "-m", "A submodule")
+    message = task("true", code={source: str(project)}).failure.message
+    assert "the Git LFS file model.pt, the submodule vendor" in message
+    assert ipu_sandbox.journal(None, namespace) == []
+    assert task("true", code={source: str(project), "exclude": ["*.pt", "vendor"]}).results == [None]
+
+
+def test_114_a_file_that_was_left_out_is_named_in_the_log_and_the_error(task, tmp_path):
+    project = write(tmp_path / "project", {".gitignore": "data/\n*.log", "data/x.csv": "x" * 2048, "a.log": ""})
+    job = task("python -c \"open('data/x.csv')\"", code=project, restart_policy="Never")
+    assert job.failure.message.endswith("data was not sent with the code, since .gitignore or exclude matches it.")
+    assert "Left out by .gitignore or exclude, largest first: data (2.0 KiB), a.log (0 bytes)" in job.lines

@@ -27,7 +27,7 @@ ONCE = {"restart_policy": "Never", "infra_restarts": 0}
         ("{}", 7),
         ("cd / && {} && echo later", 7),
         ("{}; echo later", 7),
-        ("{} | tee /dev/null", 0),
+        ("{} | tee /dev/null", 7),
         ("{} & wait", 7),
         ("exec {}", 7),
         ("trap true EXIT; {} --epochs 15", 7),
@@ -45,9 +45,9 @@ def test_49_a_program_with_no_handler_is_stopped(task):
 
 
 def test_49_the_command_is_otherwise_run_as_by_a_plain_shell(task):
-    command = "# a comment\ncat <<END\n$0 $# 'a\"\nEND\nsh -c 'kill -INT $$; echo ignored'\nexit 9"
+    command = "# a comment\ncat <<END\n$# 'a\"\nEND\nsh -c 'kill -INT $$; echo ignored' || true\nexit 9"
     failure = task(command, **ONCE).failure
-    assert (failure.last_lines, failure.exit_code) == (["/bin/sh 0 'a\""], 9)
+    assert (failure.last_lines, failure.exit_code) == (["0 'a\""], 9)
 
 
 @pytest.mark.parametrize("kind", ["secret", "config_map"])

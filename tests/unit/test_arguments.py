@@ -28,7 +28,6 @@ from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.sandbox.pod_setup import expand
 from airflow_ipu.spec.build import literal
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.spec.shell import ShellCommand, passing_signals
 from tests.support import manifest
 from tests.unit.test_properties import SEEDED
 
@@ -244,21 +243,6 @@ def test_storage_folders_survive_retries_and_clears_and_the_cache_is_shared():
             True,
             True,
         ]
-
-
-@pytest.mark.parametrize(
-    ("command", "is_plain"),
-    [
-        ("trap 'kill 0' EXIT; serve & train", True),
-        ("serve & train; pkill -f serve; upload", True),
-        ('trap "echo \\"bye\\"" INT SIGTERM; train', True),
-        ("trap save 15\ntrain", True),
-        ("serve & train; kill $!; kill -0 $!", False),
-        ("trap save EXIT; train --epochs 15", False),
-    ],
-)
-def test_49_a_string_that_deals_in_signals_itself_runs_in_a_plain_shell(command, is_plain):
-    assert (passing_signals(ShellCommand.of(command)) == ["/bin/sh", "-c", command]) == is_plain
 
 
 def test_60_a_profiled_run_does_not_use_the_shared_cache():

@@ -4,11 +4,13 @@ import io
 import os
 import random
 import tarfile
+import zipfile
 
 import pytest
 
-from airflow_ipu.spec.packing import MIB, TooLarge, list_folder, pack
-from tests.projects import git, write
+from airflow_ipu.spec.listing import MIB, TooLarge, list_folder, on_disk
+from airflow_ipu.spec.packing import pack
+from tests.projects import commit, git, write
 
 
 def sent(folder, exclude=()):
@@ -114,3 +116,26 @@ def test_too_much_is_refused_with_the_largest_files(tmp_path):
     os.truncate(tmp_path / "zeros", 2**40)
     with pytest.raises(TooLarge, match=r"largest files are zeros \(1048576.0 MiB\)"):
         pack(list_folder(tmp_path))
+
+
+IGNORED_PACKAGE = {".gitignore": "data/\n", "net/data/__init__.py": "", "net/data/.env": "", "train.py": ""}
+
+
+def test_92_a_tracked_file_is_sent_whatever_gitignore_says(tmp_path):
+    commit(tmp_path, IGNORED_PACKAGE | {"net/data/labels.txt": ""})
+    write(tmp_path, {"net/data/new.bin": "", "data/big.bin": ""})
+    assert sent(tmp_path) == [".gitignore", "net/data/__init__.py", "net/data/labels.txt", "train.py"]
+    assert sent(tmp_path / "net", ["*.txt"]) == ["data/__init__.py"]
+
+
+def test_92_an_ignored_package_is_sent_where_there_is_no_repository_to_ask(tmp_path):
+    write(tmp_path, IGNORED_PACKAGE | {"net/data/load.py": "", "net/data/big.bin": "", "data/x.py": ""})
+    assert sent(tmp_path) == [".gitignore", "net/data/__init__.py", "net/data/load.py", "train.py"]
+
+
+def test_93_a_folder_in_a_zipped_dag_is_found(tmp_path):
+    with zipfile.ZipFile(tmp_path / "dags.zip", "w") as zipped:
+        for name in ("dag.py", "bert/train.py", "bert/net/a.py", "bertha/b.py"):
+            zipped.writestr(name, "")
+    with on_disk(tmp_path / "dags.zip/bert") as root:
+        assert sent(root) == ["net/a.py", "train.py"]

@@ -9,7 +9,6 @@ from kubernetes.client import V1EnvVar, V1EnvVarSource, V1SecretKeySelector
 from airflow_ipu import Code, Fallback, Host, IPUSpecError, IPUTrainingOperator, Mount, Placement, Storage, Timeouts
 from airflow_ipu.integration import compat
 from airflow_ipu.spec.masking import masked_manifest
-from airflow_ipu.spec.shell import ShellCommand, hides_failures
 from tests.unit.test_arguments import OWNER, training
 
 POD_FILE = """\ufeffapiVersion: v1
@@ -139,26 +138,6 @@ def test_parts_of_one_claim_are_mounted_from_one_volume():
     ]
     with pytest.raises(ValueError, match="sub_path must be relative"):
         Mount(claim="data", path="/data", sub_path="../other")
-
-
-@pytest.mark.parametrize(
-    ("script", "hides"),
-    [
-        ("train\nscore", True),
-        ("\n  # set -e\n  train\n  echo 'set -e'\n", True),
-        ("set -x\ntrain # it's slow\nscore", True),
-        ("\n  train\n\n  # done\n", False),
-        ("set -euo pipefail\ntrain\nscore", False),
-        ("set -x\npip install -e .\ntrain", True),
-        ("set -x -o errexit\ntrain\nscore", False),
-        ("train \\\n  --fast &&\n  score |\n  tee log", False),
-        ('python -c "\nimport os\nprint(1)\n"', False),
-        ("python - <<'EOF'\nimport os\nprint(1)\nEOF\n", False),
-    ],
-)
-def test_several_lines_without_set_e_get_one_warning(script, hides):
-    assert hides_failures(ShellCommand.of(script)) == hides
-    assert len(plan_of(training(command=script, fallback=[Fallback(ipus=2)])).warnings) == hides
 
 
 @pytest.mark.parametrize(

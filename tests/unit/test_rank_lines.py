@@ -7,8 +7,9 @@ import random
 import pytest
 
 from airflow_ipu.lifecycle.job.history import Cursor
+from airflow_ipu.lifecycle.logs import output
 from airflow_ipu.lifecycle.logs.mpi import RankLines
-from airflow_ipu.lifecycle.logs.output import INCOMPLETE, TOO_LONG, LogReader, result_in
+from airflow_ipu.lifecycle.logs.output import INCOMPLETE, TOO_LONG, LogReader
 
 VALUE = json.dumps("".join(f"{number:04}" for number in range(150)))
 
@@ -53,7 +54,7 @@ def whole_lines(log):
 
 
 def results_in(lines):
-    return [result for line in lines if (result := result_in(line, ())) is not None]
+    return [result.text for line in lines for result in output.results_in(line, ())]
 
 
 def test_48_every_line_comes_back_whole():

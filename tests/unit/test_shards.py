@@ -6,7 +6,9 @@ import os
 import random
 import signal
 import subprocess
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -14,23 +16,25 @@ from airflow_ipu.lifecycle.job import batch
 from airflow_ipu.lifecycle.records.outcome import Outcome
 from airflow_ipu.lifecycle.records.waits import Batch
 from airflow_ipu.spec import function, shards
-from airflow_ipu.spec.shell import ShellCommand, passing_signals
+from airflow_ipu.spec.in_pod.shard_output import STRAGGLER_SECONDS
+from airflow_ipu.spec.shell import ShellCommand, alone
 from airflow_ipu.spec.validation import InvalidSpec, validated
 from airflow_ipu.spec.workload import Workload
 from airflow_ipu.testing import wait_for
+from tests.projects import write
 from tests.support import IMAGE_PYTHON
 
 
 class Job:
     def __init__(self, folder, items, work, retries=1, max_failed=0):
         self.folder, self.batch = folder, Batch(count=shards.count_of(items), max_failed=max_failed)
-        self.env = shards.variables(items, retries, callable(work), str(folder)) | {"IPU_SHARD_LEASE": "2"}
+        self.env = shards.variables(items, retries, callable(work), str(folder), max_failed) | {"IPU_SHARD_LEASE": "2"}
         if callable(work):
             self.env[function.SOURCE_VARIABLE] = function.source_of(work)
             self.env[function.ARGUMENTS_VARIABLE] = function.arguments_of(work, [None], {})
             self.program = [IMAGE_PYTHON, *function.command()[1:]]
         else:
-            self.program = passing_signals(ShellCommand.of(work))
+            self.program = alone(ShellCommand.of(work))
         self.instances = []
 
     def start(self, try_number=1):
@@ -287,3 +291,84 @@ def test_shards_past_a_limit_are_refused(arguments, words):
 
     with pytest.raises(InvalidSpec, match=words):
         prepare()
+
+
+def forks(shards):
+    import os
+
+    if os.fork() == 0:
+        try:
+            next(shards)
+        finally:
+            os._exit(0)
+    os.wait()
+    yield from shards
+
+
+def test_96_shards_that_are_drawn_in_another_process_are_refused(job):
+    failure = job(4, forks).outcome().failure
+    assert ("num_workers=0" in failure.message, failure.is_final) == (True, True)
+
+
+def stops_early(shards):
+    import pathlib
+    import signal
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    for _ in shards:
+        if pathlib.Path("began").exists():
+            yield "whole"
+        else:
+            pathlib.Path("began").touch()
+            signal.sigwait([signal.SIGTERM])
+            yield "half"
+
+
+def test_97_a_shard_that_was_cut_short_runs_again(job):
+    work = job(1, stops_early)
+    evicted = work.start()
+    wait_for((work.folder / "began").exists)
+    evicted.terminate()
+    assert (evicted.wait(60), work.outcome().values()) == (143, ["whole"])
+
+
+def test_98_a_result_behind_stalled_output_is_waited_for(job):
+    work = job(1, "yes $(printf %0999d 0) | head -n 98; echo ::ipu-result::7; touch printed")
+    work.env[shards.TRY_VARIABLE] = "1"
+    command = [IMAGE_PYTHON, *shards.runner()[1:], *work.program]
+    with subprocess.Popen(command, env=os.environ | work.env, cwd=work.folder, stdout=subprocess.PIPE) as instance:
+        wait_for((work.folder / "printed").exists)
+        stalled_until = time.time() + STRAGGLER_SECONDS + 1
+        wait_for(lambda: time.time() > stalled_until)
+        assert b'"slots":[[7]]' in instance.stdout.read()
+
+
+@pytest.mark.parametrize("name", ["0.0.claim", "0.0.end", "ending"])
+def test_99_an_empty_file_on_the_board_stops_nothing(job, name):
+    work = job(2, "echo 1 > $IPU_RESULT_FILE")
+    write(Path(work.env[shards.FOLDER_VARIABLE]), {name: ""})
+    assert work.outcome().values() == [1, 1]
+
+
+def test_99_a_volume_without_hard_links_is_named(job):
+    work = job(2, "echo $IPU_SHARD >> ran")
+    refusal = "import os\ndef link(*_): raise OSError(95, 'Operation not supported')\nos.link = link"
+    work.env["PYTHONPATH"] = str(write(work.folder / "site", {"sitecustomize.py": refusal}))
+    failure = work.outcome().failure
+    assert ("hard links" in failure.message, failure.is_final, work.lines()) == (True, True, [])
+
+
+def test_112_a_batch_stops_once_its_first_shards_have_failed_alike(job):
+    work = job(40, 'echo $IPU_SHARD >> ran; [ -e mended ] || { echo "no part-$IPU_SHARD"; exit 3; }', retries=2)
+    failure = work.outcome().failure
+    assert ("the other 37 were given up. 3 of 40" in failure.message, len(work.lines())) == (True, 9)
+    (work.folder / "mended").touch()
+    assert work.outcome(work.start(try_number=2)).values() == [None] * 40
+
+
+@pytest.mark.parametrize(
+    ("command", "max_failed"),
+    [("[ $IPU_SHARD -gt 3 ]", 4), ("[ -e $IPU_SHARD ] || { touch $IPU_SHARD; exit 1; }", 0)],
+)
+def test_112_a_batch_that_may_yet_succeed_goes_on(job, command, max_failed):
+    assert job(8, command, max_failed=max_failed).outcome().failure is None

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.logs.output import as_text
+from airflow_ipu.lifecycle.logs.tracebacks import crash_in
 from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.lifecycle.records.waits import Batch, RunWait
 from airflow_ipu.spec.naming import BATCH_ANNOTATION
@@ -39,7 +40,7 @@ def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> N
     elif ending := next((name for name in ENDINGS if name in report), None):
         outcome.failure = ENDINGS[ending].model_copy(update={"message": str(report[ending])})
     elif report["slots"].count([]) > batch.max_failed:
-        outcome.failure = _failure(report["failures"], report["slots"].count([]), batch)
+        outcome.failure = _failure(report, batch)
     else:
         outcome.results = [json.dumps(slot[0]) if slot else None for slot in report["slots"]]
 
@@ -52,16 +53,23 @@ def _is_report(value: Any, batch: Batch) -> bool:
     return bool(value.keys() & ENDINGS.keys()) or (isinstance(slots, list) and len(slots) == batch.count)
 
 
-def _failure(described: list[dict[str, Any]], count: int, batch: Batch) -> Failure:
+def _failure(report: dict[str, Any], batch: Batch) -> Failure:
+    described = report["failures"]
+    given_up = report.get("given_up", 0)
+    count = report["slots"].count([]) - given_up
+
     def words(shard: dict[str, Any]) -> str:
         why = shard.get("why") or f"exit code {shard['exit_code']}"
+        crash = crash_in(map(as_text, shard.get("last_lines", ())))
+        why += f", {crash.exception}" if crash else ""
         return f"{shard['name']}, after {shard['attempts']} attempt{'s' * (shard['attempts'] > 1)}: {why}"
 
     more = f"; and {count - len(described):,} more" if count > len(described) else ""
     allowed = f", and max_failed_shards is {batch.max_failed}" if batch.max_failed else ""
+    stop = f"The first shards all failed alike, so the other {given_up:,} were given up. " if given_up else ""
     return Failure(
         code="shards_failed",
-        message=f"{count:,} of {batch.count:,} shards failed{allowed}: {'; '.join(map(words, described))}{more}.",
+        message=f"{stop}{count:,} of {batch.count:,} shards failed{allowed}: {'; '.join(map(words, described))}{more}.",
         exit_code=described[0].get("exit_code"),
         last_lines=[as_text(line) for line in described[0].get("last_lines", ())],
         may_be_kept=True,

@@ -11,6 +11,9 @@ def _rule(action: str, advice: str, **conditions: Any) -> FailureRule:
     return FailureRule.model_construct(action=action, advice=advice, **conditions)  # type: ignore[arg-type]
 
 
+# For a syntax error or a missing import. The traceback decides, since a program may survive one and print it.
+BROKEN_CODE = _rule("fail", "Starting it again cannot help, so mend the code or its requirements.")
+
 DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
     _rule("fail", "Check the image's name.", reasons=["InvalidImageName", "ErrImageNeverPull"]),
     _rule(
@@ -28,6 +31,22 @@ DEFAULT_FAILURE_RULES: tuple[FailureRule, ...] = (
         log_pattern=r"ephemeral local storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir vol",
     ),
     _rule("restart", "The pod was stopped from outside.", reasons=["Disrupted", "ContainerStatusUnknown"]),
+    _rule(
+        "fail",
+        "Check the command against the image.",
+        exit_codes="126,127",
+        log_pattern=r": (command not found|not found|No such file or directory|Permission denied)$",
+    ),
+    _rule(
+        "fail",
+        "Check the command against the code.",
+        exit_codes="1,2",
+        log_pattern=r"python[\d.]*: (can't open file|No module named)|sh: .*(eval|-c): .*[Ss]yntax error"
+        r"|\S: error: (unrecognized arguments:|the following arguments are required:|argument \S+: )",
+    ),
+    _rule(
+        "retry", "A program wrote to a pipe whose reader had left. If that is meant, add `|| true`.", exit_codes="141"
+    ),
     _rule(
         "fail",
         "The model does not fit on the IPUs' tiles, so compiling it again cannot help. Lower the micro batch size, "

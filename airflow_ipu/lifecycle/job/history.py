@@ -81,6 +81,9 @@ class PodRun:
     cursor: Cursor = Field(default_factory=Cursor)
     log_read: bool = False
     logged_result: str | None = None
+    # The rank that printed it, if its line says. If it does not: whether another result came before it.
+    result_rank: int | None = None
+    results_differ: bool = False
     activity: Activity = Field(default_factory=Activity)
 
     @property

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from airflow_ipu.lifecycle.job.default_rules import DEFAULT_FAILURE_RULES
+from airflow_ipu.lifecycle.job.default_rules import BROKEN_CODE, DEFAULT_FAILURE_RULES
 from airflow_ipu.lifecycle.job.history import STARTING, PodRun
 from airflow_ipu.lifecycle.logs.patterns import PatternTooSlow, search
+from airflow_ipu.lifecycle.logs.tracebacks import Crash
 from airflow_ipu.lifecycle.records.outcome import Failure
 from airflow_ipu.spec import delivery
 from airflow_ipu.spec.options import FailureRule, is_listed
@@ -21,6 +22,7 @@ def diagnose(
     tail: Sequence[str],
     rules: Sequence[FailureRule],
     *,
+    crash: Crash | None = None,
     pods_are_cleaned: bool = False,
     pattern_seconds: float = 0.05,
 ) -> Failure:
@@ -30,8 +32,14 @@ def diagnose(
     exit_reason = "" if pod.reason in ("Error", "Completed") and disrupted else pod.reason
     reason = (pod.disruption if disrupted else "") or exit_reason or ("Deleted" if disrupted else "Error")
     reasons = {reason, pod.reason, *(["Disrupted"] if disrupted else [])}
-    text = MPI_TAG.sub("", "\n".join([*tail, pod.message]))
+    crash = None if disrupted or pod.reason == "OOMKilled" else crash
+    text = MPI_TAG.sub("", "\n".join([*(crash.lines if crash else ()), *tail, pod.message]))
     rule, warnings = _first_match(rules, pod.exit_code, reasons, text, pattern_seconds)
+    if crash and crash.must_recur and pod.exit_code == 1 and (rule is None or rule.is_symptom):
+        rule = BROKEN_CODE
+    last_lines = list(tail[-LINES_SHOWN:])
+    if crash and (crash.rank is not None or crash.lines[-1] not in last_lines):
+        last_lines = list(crash.lines)
     if pod.vanished:
         what = "is gone, and nothing tells how it ended"
     elif pod.container == delivery.INIT_CONTAINER and pod.exit_code in delivery.FAILURES and not disrupted:
@@ -41,7 +49,11 @@ def diagnose(
     else:
         what = f"was stopped ({reason})" if pod.ended and pod.started_at else f"cannot start ({reason})"
     which = f" (container {pod.blocking_container})" if pod.blocking_container else ""
-    detail = f": {pod.message.strip().rstrip('.')[-500:]}" if pod.message.strip() else ""
+    detail = f": {' '.join(pod.message.split()).rstrip('.')[-500:]}" if pod.message.strip() else ""
+    if crash:
+        detail += f". {'It' if crash.rank is None else f'Rank {crash.rank}'} raised {crash.exception.rstrip('.')}"
+    elif rule and rule.action == "fail" and rule.exit_codes and tail:
+        detail += f". Its last line is {tail[-1][:200]!r}"
     was_rejected = (
         pod.cut_short and bool(pod.reason) and not (pod.started_at or pod.stop_asked_at or pod.reason in STARTING)
     )
@@ -54,7 +66,7 @@ def diagnose(
         pod=pod.name,
         exit_code=pod.exit_code,
         reason=reason,
-        last_lines=list(tail[-LINES_SHOWN:]),
+        last_lines=last_lines,
         bad_node=pod.node if pod.node and (was_rejected or (rule and rule.avoid_node)) else None,
         is_symptom=rule is not None and rule.is_symptom,
     )

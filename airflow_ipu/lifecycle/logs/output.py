@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES
 from airflow_ipu.lifecycle.job.history import Cursor, PodRun
+from airflow_ipu.lifecycle.records.outcome import Failure
+from airflow_ipu.spec.in_pod import marks
 from airflow_ipu.spec.masking import masked, masked_result
 
-RESULT_MARK = b"::ipu-result::"
+RESULT_MARK = marks.RESULT.encode()
 MAX_LOGGED_RESULT = 1024 * 1024
 MAX_SHOWN = 8192
 # Marks the place where a line has lost some of its bytes. It is never valid in JSON, and is not shown.
@@ -23,8 +27,7 @@ INCOMPLETE = "\0incomplete"
 _HEAD = 4 * MAX_LOGGED_RESULT + 65536
 _NEWEST_BYTES = 128 * 1024
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
-_RESULT = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *" + RESULT_MARK)
-_TAG = re.compile(rb"\]<std(?:out|err)>:")
+_TAG = re.compile(r"\]<std(?:out|err)>:")
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 _FOLDING = re.compile(r"(::(?:end)?group:)(:)|(##\[(?:end)?group)(\])")
 
@@ -113,15 +116,40 @@ def since_time(cursor: Cursor) -> str | None:
     return cursor.stamp[:19] + cursor.stamp[29:] if cursor.stamp else None
 
 
-def result_in(line: bytes, secrets: Sequence[str]) -> str | None:
-    if RESULT_MARK not in line or not (match := _RESULT.search(line)):
+class RankResult(NamedTuple):
+    # None if its line does not say.
+    rank: int | None
+    text: str
+
+
+def results_in(line: bytes, secrets: Sequence[str]) -> Iterator[RankResult]:
+    if RESULT_MARK not in line:
+        return
+    whole = line.decode(errors="replace")
+    damage = DAMAGE.decode()
+    for before, text in marks.marked_in(whole, marks.RESULT):
+        tags = marks.RANK_TAG.findall(before)
+        rank = int("".join(tags[-1])) if tags else None
+        if len(text.removeprefix(damage)) > MAX_LOGGED_RESULT:
+            yield RankResult(rank, TOO_LONG)
+        # Untagged output before it has kept the line from being put together.
+        elif damage in text or (_TAG.search(before) and _TAG.search(text)):
+            yield RankResult(rank, INCOMPLETE)
+        else:
+            yield RankResult(rank, masked_result(text, secrets))
+
+
+def ending_in(line: bytes, pod: PodRun, secrets: Sequence[str]) -> Failure | None:
+    """What a task's function has asked for, on any rank."""
+    if marks.ENDING.encode() not in line:
         return None
-    text = line[match.end() :].strip()
-    if len(text.removeprefix(DAMAGE)) > MAX_LOGGED_RESULT:
-        return TOO_LONG
-    # Untagged output before it has kept the line from being put together.
-    has_tags = match[0].startswith(b"<std") and _TAG.search(text)
-    return INCOMPLETE if DAMAGE in text or has_tags else masked_result(text.decode(errors="replace"), secrets)
+    for marked in marks.marked_in(line.decode(errors="replace"), marks.ENDING):
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            [(action, why)] = json.loads(marked.text).items()
+            why = as_text(masked(str(why), secrets))[:MAX_SHOWN]
+            message = why if action == "skip" else f"The function raised AirflowFailException: {why}"
+            return Failure(code="job_failed", action=action, reason="LogPattern", pod=pod.name, message=message)
+    return None
 
 
 def readable(line: bytes, secrets: Sequence[str]) -> str:
@@ -138,12 +166,17 @@ def as_text(text: str) -> str:
     return _FOLDING.sub(lambda found: "\u200b".join(filter(None, found.groups())), text) if "group" in text else text
 
 
-def result_of(pod: PodRun) -> str | None:
+def result_of(pod: PodRun, has_several_ranks: bool = False) -> str | None:
     """The pod's result as strict JSON. Raises ValueError, naming the cause, if it reported one that cannot be read."""
     in_file = pod.message.strip()
     text, place = (in_file, "$IPU_RESULT_FILE") if in_file else (pod.logged_result, "its ::ipu-result:: line")
     if text is None:
         return None
+    if has_several_ranks and pod.results_differ and not in_file:
+        raise ValueError(
+            f"Pod {pod.name} printed several different results, and nothing tells which of its ranks printed which. "
+            "Print the result once, from rank 0."
+        )
     if text == TOO_LONG:
         raise ValueError(
             f"The result of pod {pod.name} is larger than 1 MiB, the limit. Save it to storage and report its path."

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from airflow_ipu.lifecycle.records.stored import Record
+from airflow_ipu.spec.in_pod import marks
 
-PROGRESS_MARK = "::ipu-progress::"
 STEP = "step"
 TOTAL = "total"
 MAX_METRICS = 32
@@ -57,19 +57,18 @@ def _number(given: object) -> float | None:
     return None
 
 
-def marked_values(line: str) -> Values | None:
-    """None unless the line has the mark. Raises ValueError if no JSON object follows it."""
-    line = line.lstrip()
-    if not line.startswith(PROGRESS_MARK):
-        return None
-    try:
-        # Another rank's line may follow with no newline between.
-        fields, _ = json.JSONDecoder().raw_decode(line.removeprefix(PROGRESS_MARK).lstrip())
-    except RecursionError:
-        fields = None
-    if not isinstance(fields, dict):
-        raise ValueError("it is not an object")
-    return numbers_in(fields)
+def marked_values(line: str) -> list[Values]:
+    """Raises ValueError if something else than a JSON object follows a mark."""
+    reports = []
+    for marked in marks.marked_in(line, marks.PROGRESS):
+        try:
+            fields = json.loads(marked.text)
+        except RecursionError:
+            fields = None
+        if not isinstance(fields, dict):
+            raise ValueError("it is not an object")
+        reports.append(numbers_in(fields))
+    return reports
 
 
 class Metrics(Record):

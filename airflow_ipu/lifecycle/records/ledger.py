@@ -13,7 +13,7 @@ from airflow_ipu.lifecycle.records.stored import Record, Stored, stored_as
 from airflow_ipu.lifecycle.records.totals import Totals
 from airflow_ipu.lifecycle.records.waits import Batch
 from airflow_ipu.spec.code import Snapshot
-from airflow_ipu.spec.naming import Owner
+from airflow_ipu.spec.naming import Owner, digest
 from airflow_ipu.spec.options import RestartPolicy, RunOptions
 
 # task/advance.py says how one leads to the next.
@@ -38,7 +38,6 @@ class Submitted(Record):
     folders: dict[str, str]
     claim: str | None
     serving: Serving | None
-    result_in_log: bool
     code: Snapshot | None = None
     batch: Batch | None = None
 
@@ -94,8 +93,21 @@ class Ledger(Stored):
         return max(policy.limit - self.policy_restarts, 0)
 
 
-def begin_try(saved: Ledger | None, owner: Owner, deadline: float | None, now: float) -> Ledger:
-    """The ledger that an operator starts or resumes from."""
+def _folder_mark(saved: Ledger | None, owner: Owner, unfinished_mark: str | None) -> str:
+    """Work that has not finished is resumed. Checkpoints of work that has would keep it from being done again."""
+    new = "-" + digest(owner.try_id, owner.try_number, length=6)
+    if saved is None:
+        return new if unfinished_mark is None else unfinished_mark
+    has_finished = saved.outcome is not None and saved.outcome.failure is None
+    is_same_try = saved.owner.try_id == owner.try_id
+    return new if has_finished and not (is_same_try or owner.continues(saved.owner)) else saved.owner.folder_mark
+
+
+def begin_try(
+    saved: Ledger | None, owner: Owner, deadline: float | None, now: float, unfinished_mark: str | None = None
+) -> Ledger:
+    """The ledger that an operator starts or resumes from. `unfinished_mark` may have outlived a ledger."""
+    owner = owner.model_copy(update={"folder_mark": _folder_mark(saved, owner, unfinished_mark)})
     fresh = Ledger(owner=owner, deadline=deadline, waiting_since=now, began_at=now)
     if saved is None or saved.owner.try_id == owner.try_id:
         return saved or fresh

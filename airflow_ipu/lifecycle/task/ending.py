@@ -31,7 +31,7 @@ def end_job(step: Step, outcome: Outcome) -> None:
     recovery = recovery_from(failure, ledger, step.plan)
     step.ending = (outcome, recovery)
     if failure is None or recovery is Recovery.NONE:
-        return _conclude(step, outcome, failure)
+        return _conclude(step, outcome, failure and _with_hint(failure, ledger))
     step.give_up_job()
     ledger.phase = "preparing"
     # The timeline has told of a failed pod already.
@@ -50,6 +50,14 @@ def count_job(ledger: Ledger, outcome: Outcome) -> None:
     ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
     if outcome.failure and outcome.failure.bad_node:
         ledger.bad_nodes = [*ledger.bad_nodes, outcome.failure.bad_node][-NODES_AVOIDED:]
+
+
+def _with_hint(failure: Failure, ledger: Ledger) -> Failure:
+    code = ledger.submitted.code if ledger.submitted else None
+    if missed := code and code.left_out_and_missed(failure.last_lines):
+        hint = f"{missed} was not sent with the code, since .gitignore or exclude matches it."
+        return failure.model_copy(update={"message": f"{failure.message} {hint}"})
+    return failure
 
 
 def _conclude(step: Step, outcome: Outcome, failure: Failure | None) -> None:

@@ -12,7 +12,7 @@ from airflow_ipu.lifecycle.queue.tickets import Request
 from airflow_ipu.lifecycle.records.ledger import Ledger, Serving, Submitted
 from airflow_ipu.lifecycle.records.outcome import Goal, JobRef
 from airflow_ipu.lifecycle.records.waits import Batch, Logs
-from airflow_ipu.spec import build, delivery, naming, shards
+from airflow_ipu.spec import build, delivery, naming, ranks, shards
 from airflow_ipu.spec.advice import warnings_for
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.manifest import add_task_env, restart_policy_of
@@ -52,6 +52,7 @@ class Choice:
     code_of: int = 0
     # In the provider's queue. With None, the job is created at once.
     priority: int | None = None
+    has_several_ranks: bool = False
 
     def snapshot_in(self, ledger: Ledger) -> Snapshot | None:
         return ledger.snapshots.get(self.code_of) if self.code else None
@@ -72,7 +73,6 @@ class Plan:
     policy: RestartPolicy
     readable_name: str | None = None
     serving: Serving | None = None
-    result_in_log: bool = False
     # Why nothing can be submitted.
     problem: str | None = None
     warnings: list[str] = field(default_factory=list)
@@ -96,12 +96,12 @@ class Plan:
 
     @property
     def logs(self) -> Logs:
-        return "show" if self.options.get_logs else "scan" if self.result_in_log or self.options.needs_output else "off"
+        return "show" if self.options.get_logs else "scan"
 
     def summary(self, choice: Choice, ledger: Ledger) -> Submitted:
         kept = {name: getattr(choice, name) for name in ("accelerator", "devices", "folders", "claim")}
         kept |= {"code": choice.snapshot_in(ledger), "batch": self.batch}
-        return Submitted(**kept, options=self.options, serving=self.serving, result_in_log=self.result_in_log)
+        return Submitted(**kept, options=self.options, serving=self.serving)
 
     def submission(self, choice: Choice, name: str, ledger: Ledger, redact: Redact) -> Json:
         """The object to create, exactly."""
@@ -128,6 +128,8 @@ class Plan:
             metadata["annotations"][naming.KEEP_FOR_ANNOTATION] = str(round(self.options.keep_for))
         if choice.priority is not None:
             metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(choice.priority)
+        if choice.has_several_ranks:
+            metadata["annotations"][naming.SEVERAL_RANKS_ANNOTATION] = "true"
         if self.batch:
             metadata["annotations"][naming.BATCH_ANNOTATION] = self.batch.model_dump_json()
         if self.serving:
@@ -164,11 +166,11 @@ def plan_to_conclude(job: JobRef, submitted: Submitted, problem: str) -> Plan:
     """For a task whose arguments went bad while its job ran: that job is seen through, and no other can follow it."""
     choice = Choice(KINDS[job.kind], {}, job.conn_id, job.namespace)
     never = RestartPolicy(type="Never")
-    return Plan([choice], submitted.options, never, None, submitted.serving, submitted.result_in_log, problem)
+    return Plan([choice], submitted.options, never, None, submitted.serving, problem)
 
 
 def plan_to_sense(options: RunOptions) -> Plan:
-    return Plan([], options, RestartPolicy(type="Never"), result_in_log=True)
+    return Plan([], options, RestartPolicy(type="Never"))
 
 
 def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, namespace: str | None) -> Plan:
@@ -181,7 +183,7 @@ def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, na
     choice.devices = int(job["spec"]["ipusPerJobInstance"])
     choice.priority = options.ipu_priority
     readable = metadata.get("name") or metadata.get("generateName")
-    return Plan([choice], options, restart_policy_of(job), readable, result_in_log="launcher" in job["spec"])
+    return Plan([choice], options, restart_policy_of(job), readable)
 
 
 def plan_workload(
@@ -222,6 +224,7 @@ def plan_workload(
             code=variant.code,
             code_of=number if variant.code != workload.code else 0,
             priority=options.ipu_priority if kind.uses_partitions else None,
+            has_several_ranks=ranks.has_several_in_a_pod(variant),
         )
 
     variants = [workload]
@@ -236,11 +239,8 @@ def plan_workload(
     serving = (
         Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime) if workload.port else None
     )
-    # A launcher's ranks run in other pods, whose result files are never read.
-    in_log = any(variant.poprun and variant.workers > 1 for variant in variants)
     warnings = sorted({warning for variant in variants for warning in warnings_for(variant)})
-    plan = Plan(choices, options, policy, workload.name, serving, in_log or workload.is_function, warnings=warnings)
+    plan = Plan(choices, options, policy, workload.name, serving, warnings=warnings)
     if workload.shards is not None:
         plan.batch = Batch(count=shards.count_of(workload.shards), max_failed=workload.max_failed_shards)
-        plan.result_in_log = True
     return plan

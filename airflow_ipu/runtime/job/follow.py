@@ -29,6 +29,7 @@ from airflow_ipu.runtime.logs.task_log import TaskLog, tell_news
 from airflow_ipu.runtime.progress.checker import LogChecker
 from airflow_ipu.runtime.progress.monitor import Monitor
 from airflow_ipu.runtime.queue.turn import await_turn
+from airflow_ipu.spec.naming import SEVERAL_RANKS_ANNOTATION
 
 # Past the deadline, the cluster still gets this long to show that the job met it.
 LAST_LOOK_SECONDS = 20
@@ -178,8 +179,7 @@ class _Follower:
         for pod in self.history.pods.values():
             if went_wrong(pod, wait) and not (pod.cause or (pod.preempted and pod.cut_short)):
                 await self._finish_log(pod, wait)
-                tail = await self._log_of(pod, wait).last_lines()
-                cause = await _diagnose(pod, tail, wait, self.seen.job)
+                cause = await _diagnose(pod, self._log_of(pod, wait), wait, self.seen.job)
                 pod.cause = cause if pod.ended else None
                 return True
             if pod.ended and _has_unread_log(pod, wait):
@@ -257,7 +257,7 @@ class _Follower:
             if not verdict.seen_to_end:
                 self.log.say("The operator reports Completed. Some pods were removed unseen, with any result of theirs")
             try:
-                outcome.results = [await _result_of(instance) for instance in instances]
+                outcome.results = [await _result_of(instance, job) for instance in instances]
             except ValueError as error:
                 outcome.failure = Failure(code="bad_result", action="fail", message=str(error), may_be_kept=True)
         return outcome
@@ -266,6 +266,7 @@ class _Follower:
         """Of a pod that is stopped while it runs."""
         pods = [pod for pod in self.history.pods.values() if pod.uid in self.logs and failure.pod in (None, pod.name)]
         if pods:
+            failure.pod = pods[-1].name
             failure.last_lines = (await self._log_of(pods[-1], wait).last_lines())[-LINES_SHOWN:]
 
     async def _show_init_container(self, failure: Failure, wait: waits.RunWait) -> None:
@@ -279,13 +280,23 @@ class _Follower:
                 return
 
 
-async def _diagnose(pod: PodRun, tail: list[str], wait: waits.RunWait, job: JobStatus) -> Failure:
-    work = partial(diagnose, pod, tail, wait.rules, pods_are_cleaned=job.cleans_pods, pattern_seconds=PATTERN_SECONDS)
+async def _diagnose(pod: PodRun, log: PodLog, wait: waits.RunWait, job: JobStatus) -> Failure:
+    tail = await log.last_lines()
+    work = partial(
+        diagnose,
+        pod,
+        tail,
+        wait.rules,
+        crash=log.crash(tail),
+        pods_are_cleaned=job.cleans_pods,
+        pattern_seconds=PATTERN_SECONDS,
+    )
     return await asyncio.to_thread(work) if any(rule.log_pattern for rule in wait.rules) else work()
 
 
-async def _result_of(instance: Instance) -> str | None:
-    result = next(filter(None, [result_of(pod) for pod in instance.deciding if pod.succeeded]), None)
+async def _result_of(instance: Instance, job: JobStatus) -> str | None:
+    has_several_ranks = SEVERAL_RANKS_ANNOTATION in job.metadata
+    result = next(filter(None, [result_of(pod, has_several_ranks) for pod in instance.deciding if pod.succeeded]), None)
     if result and len(result) > LARGE_RESULT:
         await asyncio.sleep(0)  # Parsing them all in one turn would hold the loop.
     return result

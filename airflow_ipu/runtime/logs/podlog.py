@@ -14,7 +14,16 @@ from airflow_ipu.kube.client import Client, retrying
 from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.lifecycle.job.history import Cursor, PodRun
 from airflow_ipu.lifecycle.logs.mpi import RankLines
-from airflow_ipu.lifecycle.logs.output import INCOMPLETE, LogReader, readable, result_in, since_time
+from airflow_ipu.lifecycle.logs.output import (
+    INCOMPLETE,
+    LogReader,
+    RankResult,
+    ending_in,
+    readable,
+    results_in,
+    since_time,
+)
+from airflow_ipu.lifecycle.logs.tracebacks import Crash, Tracebacks, crash_in
 from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import collection
 from airflow_ipu.runtime.logs.task_log import TaskLog
@@ -58,6 +67,8 @@ class PodLog:
         self._task: asyncio.Task[None] | None = None
         self._warned = False
         self._ranks = RankLines()
+        self._tracebacks = Tracebacks()
+        self._result = pod.logged_result
         # Since when no stream has been open.
         self._unread_since = (pod.started_at or time.time()) if self._from_start else 0
         self._must_rescan = self._is_busy = False
@@ -111,6 +122,7 @@ class PodLog:
         await self._take(self._reader.flush())
         for line in self._ranks.flush():
             self._take_line(line)
+        self._pod.logged_result = self._result
         if self._must_rescan and self._pod.succeeded:
             await self._rescan()
         self._pod.log_read = True
@@ -133,6 +145,10 @@ class PodLog:
                     lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.feed(chunk))
             lines.extend(readable(line, self._secrets)[:TAIL_WIDTH] for line in reader.flush())
         return list(lines or self._tail)
+
+    def crash(self, last_lines: Sequence[str]) -> Crash | None:
+        """Other ranks may have printed much since, so one that was seen as it came is preferred."""
+        return (None if self._pod.blocking_container else self._tracebacks.crash) or crash_in(last_lines)
 
     async def _follow(self) -> None:
         pause = 0.0
@@ -205,9 +221,10 @@ class PodLog:
     async def _rescan(self) -> None:
         """Reads the result again from the log's start, showing nothing."""
         self._pod.logged_result = INCOMPLETE
-        pod = replace(self._pod, cursor=Cursor(), logged_result=None)
+        pod = replace(self._pod, cursor=Cursor(), logged_result=None, result_rank=None, results_differ=False)
         await PodLog(self._client, self._job, pod, self._secrets, TaskLog(), None).finish()
         self._pod.logged_result = pod.logged_result or INCOMPLETE
+        self._pod.results_differ = pod.results_differ
 
     async def _take(self, lines: Iterator[bytes]) -> None:
         more = self._is_busy = True
@@ -231,21 +248,32 @@ class PodLog:
                 self._take_line(line)
             if more := time.monotonic() - began > TIME_SLICE:
                 break
-        if self._ranks.holds_a_result:
-            # The cursor has passed its start, so whoever goes on from there must know.
-            self._pod.logged_result = INCOMPLETE
+        # The cursor may have passed a result's start, and whoever goes on from there must know.
+        self._pod.logged_result = INCOMPLETE if self._ranks.holds_a_result else self._result
         return more
 
     def _take_line(self, line: bytes) -> None:
-        result = result_in(line, self._secrets)
-        if result is not None:
-            self._pod.logged_result = result
+        for result in results_in(line, self._secrets):
+            self._take_result(result)
+        if self._monitor and (ending := ending_in(line, self._pod, self._secrets)):
+            self._monitor.raise_alarm(self._pod, ending)
         text = readable(line, self._secrets)
         self._tail.append(text[:TAIL_WIDTH])
+        self._tracebacks.feed(self._tail[-1])
         if self._monitor:
             self._monitor.see_line(self._pod, text)
         if self._show:
             self._show(text)
+
+    def _take_result(self, result: RankResult) -> None:
+        """The last of the lowest rank counts."""
+        pod = self._pod
+        if result.rank is None:
+            pod.results_differ |= self._result not in (None, INCOMPLETE, result.text)
+        elif pod.result_rank is not None and result.rank > pod.result_rank:
+            return
+        pod.result_rank = result.rank
+        self._result = result.text
 
     def _warn(self, error: KubeError) -> None:
         removed = isinstance(error, ApiError) and error.status in (400, 404)

@@ -12,7 +12,6 @@ from airflow_ipu.lifecycle.job.rules import MPI_TAG
 from airflow_ipu.lifecycle.logs.output import readable
 from airflow_ipu.lifecycle.logs.patterns import PatternTooSlow, search
 from airflow_ipu.lifecycle.progress.metrics import (
-    PROGRESS_MARK,
     STEP,
     Metrics,
     Values,
@@ -23,6 +22,7 @@ from airflow_ipu.lifecycle.progress.metrics import (
 from airflow_ipu.lifecycle.records.outcome import Failure
 from airflow_ipu.lifecycle.records.waits import RunWait
 from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.spec.in_pod.marks import PROGRESS as PROGRESS_MARK
 
 LINE_SECONDS = 0.05
 # A pattern is given up once its slow matches have taken this long, plus this share of the time that has passed.
@@ -72,28 +72,35 @@ class Monitor:
             self._wake()
         if is_bar and (self._pattern or self._rules or PROGRESS_MARK.encode() in text):
             drawings = [each for each in text.split(b"\r")[:-1] if each]
-            for drawing in drawings[::-1][:: len(drawings) // DRAWINGS_READ + 1][::-1]:
-                self.see_line(pod, readable(drawing, secrets))
+            stride = len(drawings) // DRAWINGS_READ + 1
+            for to_come, drawing in zip(range(len(drawings))[::-1], drawings, strict=True):
+                if to_come % stride == 0 or PROGRESS_MARK.encode() in drawing:
+                    self.see_line(pod, readable(drawing, secrets))
 
     def see_line(self, pod: PodRun, line: str) -> None:
         if not (self._pattern or self._rules or PROGRESS_MARK in line):
             return
         tag = MPI_TAG.match(line)
         text = MPI_TAG.sub("", line)
-        if values := self._values_in(text):
+        reports = list(filter(None, self._values_in(text)))
+        for values in reports:
             self._report(pod, tag[0].partition("<")[0] if tag else "", values)
-        elif self._history.metrics is None:
+        if self._history.metrics is None:
             self._lines_without_report += 1
             if self._lines_without_report == LINES_BEFORE_DOUBT:
                 self.warn_if_never_matched()
         for rule in () if pod.activity.alarm else self._rules:
             if self._search(rule.log_pattern or "", text) is not None:
                 message = f"Pod {pod.name} printed a line that a failure rule matches: {text[:500]!r}. {rule.advice}"
-                pod.activity.alarm = Failure(
+                alarm = Failure(
                     code="job_failed", action=rule.action, reason="LogPattern", pod=pod.name, message=message.strip()
                 )
-                pod.activity.alarm.bad_node = pod.node if rule.avoid_node else None
-                return self._wake()
+                alarm.bad_node = pod.node if rule.avoid_node else None
+                return self.raise_alarm(pod, alarm)
+
+    def raise_alarm(self, pod: PodRun, alarm: Failure) -> None:
+        pod.activity.alarm = alarm
+        self._wake()
 
     def warn_if_never_matched(self) -> None:
         history = self._history
@@ -106,18 +113,17 @@ class Monitor:
         )
         self._log.tell(history.timeline, "running", text)
 
-    def _values_in(self, text: str) -> Values | None:
+    def _values_in(self, text: str) -> list[Values]:
         try:
-            values = marked_values(text)
-            if values is not None:
-                return values
+            if reports := marked_values(text):
+                return reports
         except ValueError as error:
             if not self._has_warned:
                 self._has_warned = True
                 self._log.say(f"Warning: {PROGRESS_MARK} must be followed by a JSON object, but {error}")
-            return None
+            return []
         groups = self._search(self._pattern, text) if self._pattern else None
-        return numbers_in(groups) if groups else None
+        return [numbers_in(groups)] if groups else []
 
     def _report(self, pod: PodRun, rank: str, values: Values) -> None:
         activity = pod.activity

@@ -10,43 +10,51 @@ from pathlib import Path, PurePosixPath
 
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError, KubeError
+from airflow_ipu.lifecycle.logs.output import as_text
 from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import Cluster, collection, explain, owner_reference
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.task import git
-from airflow_ipu.spec import delivery, packing
+from airflow_ipu.spec import delivery, listing, packing
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.naming import JOB_LABEL
 from airflow_ipu.spec.validation import InvalidSpec
 
-LINKS_NAMED = 5
+MOST_NAMED = 5
+LEFT_OUT_REMEMBERED = 100
 
 
 async def take(cluster: Cluster, namespace: str, code: Code, log: TaskLog) -> tuple[Snapshot, bytes]:
     """With its archive, which is empty for a commit that is too large to send. Raises `git.FetchFailed`."""
     snapshot = Snapshot(source=code.model_copy(update={"requirements": []}), token=secrets.token_hex(3))
     if code.path:
-        if not await asyncio.to_thread(os.path.isdir, code.path):
-            raise InvalidSpec(f"code: there is no folder {code.path} on the worker; check the path")
-        folder = await asyncio.to_thread(packing.list_folder, Path(code.path), code.exclude)
-        return await _packed(snapshot, folder, code, code.path, log)
+        with listing.on_disk(Path(code.path)) as root:
+            if not await asyncio.to_thread(os.path.isdir, root):
+                raise InvalidSpec(f"code: there is no folder {code.path} on the worker; check the path")
+            folder = await asyncio.to_thread(listing.list_folder, root, code.exclude)
+            return await _packed(snapshot, folder, code, code.path, log)
     secret = await git.credentials(cluster, namespace, code.secret) if code.secret else {}
     with tempfile.TemporaryDirectory(prefix="airflow-ipu-git-") as scratch:
         root, snapshot.commit = await git.check_out(code, secret, Path(scratch))
         origin = f"commit {snapshot.commit} of {code.git}"
         try:
-            return await _packed(snapshot, await asyncio.to_thread(packing.list_checkout, root), code, origin, log)
-        except packing.TooLarge:
+            folder = await asyncio.to_thread(listing.list_checkout, root, code.exclude)
+            return await _packed(snapshot, folder, code, origin, log)
+        except listing.TooLarge:
             log.say(f"The code is {origin}. It is too large to send, so each worker clones it with the image's git")
             return snapshot, b""
 
 
 async def _packed(
-    snapshot: Snapshot, folder: packing.Folder, code: Code, origin: str, log: TaskLog
+    snapshot: Snapshot, folder: listing.Folder, code: Code, origin: str, log: TaskLog
 ) -> tuple[Snapshot, bytes]:
     if links := folder.outside_links:
-        more = f" and {len(links) - LINKS_NAMED} more" if len(links) > LINKS_NAMED else ""
-        log.say(f"Warning: links that lead out of the folder are not sent: {', '.join(links[:LINKS_NAMED])}{more}")
+        log.say(f"Warning: links that lead out of the folder are not sent: {_first_of(links)}")
+    if folder.placeholders:
+        raise InvalidSpec(
+            f"code: {origin} has only a placeholder for {_first_of(folder.placeholders)}. Send a folder in which "
+            "`git lfs pull` and `git submodule update --init` have run, or exclude what the job does not need"
+        )
     names = {entry.name for entry in folder.files}
     if not names:
         raise InvalidSpec(f"code: {origin} has no file to send; check the path, exclude and .gitignore")
@@ -55,9 +63,20 @@ async def _packed(
             raise InvalidSpec(f"code.requirements: {file} is not among the files that are sent from {origin}")
     archive, snapshot.digest = await asyncio.to_thread(packing.pack, folder)
     snapshot.packed_bytes = len(archive)
-    sizes = f"{packing.size_text(folder.size)}, {packing.size_text(len(archive))} packed"
+    sizes = f"{listing.size_text(folder.size)}, {listing.size_text(len(archive))} packed"
     log.say(f"The code is {origin}: {len(names):,} file{'s' * (len(names) > 1)}, {sizes}, sha256:{snapshot.digest}")
+    if left_out := await asyncio.to_thread(listing.largest_left_out, folder, LEFT_OUT_REMEMBERED):
+        snapshot.left_out = [os.fsencode(name).decode(errors="replace") for name, _ in left_out]
+        sized = [
+            f"{name} ({listing.size_text(size)})" for name, (_, size) in zip(snapshot.left_out, left_out, strict=True)
+        ]
+        log.say(as_text(f"Left out by .gitignore or exclude, largest first: {_first_of(sized)}"))
     return snapshot, archive
+
+
+def _first_of(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
 
 
 async def check_may_send(cluster: Cluster, namespace: str) -> None:

@@ -47,7 +47,7 @@ async def check_out(code: Code, secret: dict[str, bytes], scratch: Path) -> tupl
     keys.mkdir()
     for key, value in secret.items():
         (keys / key).write_bytes(value)
-    script = in_pod.text_of("fetch_commit.sh") + 'fetch_commit "$@"'
+    script = in_pod.git_functions() + 'fetch_commit "$@"'
     arguments = [code.git or "", code.ref or "HEAD", code.subdir or "", str(keys)]
     pipe = asyncio.subprocess.PIPE
     git = await asyncio.create_subprocess_exec(

@@ -4,7 +4,9 @@ If $IPU_SANDBOX_MPIRUN is the path of Open MPI 4's mpirun, that starts them, as 
 """
 
 import argparse
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,6 +19,13 @@ def relay(rank: int, process: "subprocess.Popen[bytes]", tagged: bool) -> int:
         sys.stdout.buffer.write((f"[1,{rank}]<stdout>:".encode() if tagged else b"") + line)
         sys.stdout.buffer.flush()
     return process.wait()
+
+
+def signal_ranks(ranks: "list[subprocess.Popen[bytes]]", number: int) -> None:
+    """As mpirun does, to all of each rank's processes."""
+    for process in ranks:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
 
 
 def become_mpirun(mpirun: str, asked: argparse.Namespace, hosts: list[str], env: dict[str, str]) -> None:
@@ -56,15 +65,17 @@ def main() -> int:
         env = forwarded | layout | {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": str(asked.num_instances)}
         remote = ["kubeexec", hosts[rank * len(hosts) // asked.num_instances]] if hosts else []
         command = [*remote, "env", *(f"{name}={value}" for name, value in env.items()), *asked.command]
-        ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT))
+        ranks.append(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
+        )
+    signal.signal(signal.SIGTERM, lambda *_: signal_ranks(ranks, signal.SIGTERM))
     with ThreadPoolExecutor(len(ranks)) as threads:
         ends = [
             threads.submit(relay, rank, process, "--tag-output" in asked.mpi_global_args)
             for rank, process in enumerate(ranks)
         ]
         code = next((end.result() for end in as_completed(ends) if end.result()), 0)
-        for process in ranks:
-            process.kill()
+        signal_ranks(ranks, signal.SIGKILL)
     return 128 - code if code < 0 else code
 
 

@@ -1,5 +1,5 @@
 # fetch_commit URL REF SUBDIR SECRET_FOLDER: checks REF out in the working folder, and prints its commit.
-# Airflow's worker runs this, and so does a pod that clones.
+# Airflow's worker runs this, and so does a pod that clones. It needs describe_commit.sh.
 fetch_commit() (
   set -e
   export GIT_TERMINAL_PROMPT=0 GIT_ALLOW_PROTOCOL=http:https:ssh:git:file GIT_LFS_SKIP_SMUDGE=1 SECRET="$4"
@@ -30,5 +30,9 @@ fetch_commit() (
   fi
   git -c core.autocrlf=false checkout -q -f --detach "$commit"
   [ -d "./$3" ] || { echo "Commit $commit has no folder $3." >&2; exit 1; }
+  if (cd "./$3" && takes_version_from_git); then
+    git fetch -q --tags --unshallow origin 2>/dev/null || git fetch -q --tags origin
+    (cd "./$3" && rm -f .git_archival.txt && describe_commit > .git_archival.txt)
+  fi
   echo "$commit"
 )

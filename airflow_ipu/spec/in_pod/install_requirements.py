@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import json
 import os
 import platform
 import re
@@ -22,11 +23,37 @@ RUN_PIP = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy
 NAMES_A_FILE = re.compile(r"\s*(?:-r|-c|--requirement|--constraint)[\s=]*(.+)")
 LOCAL = re.compile(r"^(-f|--find-links|\.|[^#]*/)|\.(whl|gz|zip)\b")
 REMOTE = re.compile(r"^[^#]*(https?|ssh|git)://")
+PIN = re.compile(r"([\w.-]+)\s*(?:\[[^]]*\])?\s*===?\s*[\w.!+-]+\s*(?:$|[;#\\]|--hash)")
+FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(\S+)")
+# An editable install is a .pth file, which Python does not read from PYTHONPATH. It must also hide the image's copy.
+STARTUP = """
+import importlib.machinery, importlib.util, os, site, sys
+
+def put_first():
+    for name in sorted(os.listdir(PACKAGES)):
+        if name.endswith(".pth") and name != "image.pth":
+            if not PACKAGES.startswith(sys.prefix + os.sep):
+                site.addpackage(PACKAGES, name, None)
+            with open(os.path.join(PACKAGES, name)) as file:
+                for folder in {os.path.join(PACKAGES, line.rstrip()) for line in file} & set(sys.path):
+                    sys.path.remove(folder)
+                    sys.path.insert(0, folder)
+    def is_from_the_image(finder):
+        return not (getattr(sys.modules.get(finder.__module__), "__file__", None) or "").startswith(PACKAGES)
+    sys.meta_path.sort(key=is_from_the_image)
+
+put_first()
+others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+if hidden:
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+"""
 
 
 def all_lines(lines: Any, folder: Path, depth: int = 0) -> Any:
-    """With the lines of each file that they name."""
+    """As pip reads them: with their variables filled in, and with the lines of each file that they name."""
     for line in lines:
+        line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda found: os.environ.get(found[1]) or found[0], line)
         yield line.strip()
         named = NAMES_A_FILE.match(line)
         with contextlib.suppress(OSError, ValueError, IndexError):  # pip will say what is wrong.
@@ -35,18 +62,48 @@ def all_lines(lines: Any, folder: Path, depth: int = 0) -> Any:
                 yield from all_lines(file.read_text("utf-8-sig", "replace").splitlines(), file.parent, depth + 1)
 
 
-def cache_file(lines: Any) -> Any:
-    """Named by all that decides what pip installs. None where there is no cache, or it would not do."""
-    lines = list(all_lines(lines, Path.cwd()))
-    # An editable install also builds inside the code's own folder.
-    if "IPU_REQUIREMENTS_CACHE" not in os.environ or any(line.startswith(("-e", "--editable")) for line in lines):
-        return None
+def pip_settings() -> Any:
+    """From its files and its variables, as a name and a value each."""
+    listed = subprocess.run([sys.executable, "-c", RUN_PIP, "config", "list"], capture_output=True, text=True).stdout
+    return sorted(re.findall(r"^\S+\.([\w-]+)='(.*)'$", listed, re.M))
+
+
+def cache_file(lines: Any, settings: Any) -> Any:
+    """Named by all that decides what pip installs, if every version is pinned."""
     uses_the_code = any(LOCAL.search(line) and not (NAMES_A_FILE.match(line) or REMOTE.search(line)) for line in lines)
     in_image = sorted(f"{each.metadata['Name']} {each.version}" for each in importlib.metadata.distributions())
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("PIP_"))
     python = [sys.executable, sys.version, platform.machine(), platform.libc_ver()]
-    facts = [lines, uses_the_code and os.environ["IPU_CODE_VERSION"], in_image, settings, python]
+    facts = [lines, uses_the_code and os.environ["IPU_CODE_VERSION"], in_image, settings, python, "pinned"]
     return Path(os.environ["IPU_REQUIREMENTS_CACHE"], hashlib.sha256(repr(facts).encode()).hexdigest()[:32] + ".tar")
+
+
+def unpinned(lines: Any) -> Any:
+    """What was installed that the next install may give otherwise. A URL, a branch or a folder is never pinned."""
+
+    def normal(name: str) -> str:
+        return re.sub(r"[-_.]+", "-", name).lower()
+
+    pinned = {normal(found[1]) for found in map(PIN.match, lines) if found}
+    names = [line for line in lines if NAMES_A_FILE.match(line) and REMOTE.search(line)]
+    for each in importlib.metadata.distributions(path=[str(packages())]):
+        if normal(each.metadata["Name"]) not in pinned or each.read_text("direct_url.json"):
+            names.append(each.metadata["Name"])
+    return sorted(names + [link.stem for link in packages().glob("*.egg-link")])
+
+
+def local_files(lines: Any, settings: Any) -> Any:
+    """The size and time of each file in a folder of --find-links, where one may be built again under its old name."""
+    folders = [found[1] for found in map(FIND_LINKS.match, lines) if found]
+    folders += [folder for name, value in settings if name == "find-links" for folder in value.split()]
+    files = (file for folder in folders for file in Path(re.sub("^file://", "", folder)).glob("*.*") if file.is_file())
+    return {str(file): [file.stat().st_size, file.stat().st_mtime] for file in files}
+
+
+def restore(cache: Path, files: Any) -> bool:
+    if not cache.exists() or subprocess.call(["tar", "-xpof", cache, "-C", HOME]):
+        return False
+    earlier = json.loads((VENV / "local-files.json").read_text())
+    return all(files.get(name, facts) == facts for name, facts in earlier.items())
 
 
 def install(lines: Any) -> None:
@@ -84,20 +141,41 @@ def save(cache: Path) -> None:
             partial.unlink()
 
 
+def install_or_restore(given: Any) -> None:
+    settings = pip_settings()
+    named = [
+        f"-r {file}" for name, value in settings if name in ("constraint", "requirement") for file in value.split()
+    ]
+    lines = list(all_lines([*given, *named], Path.cwd()))
+    cache, files = cache_file(lines, settings), local_files(lines, settings)
+    if restore(cache, files):
+        print("The requirements came from", cache)
+        return
+    install(given)
+    loose = unpinned(lines)
+    if loose:
+        print("The requirements are not cached, since these are not pinned with ==:", ", ".join(loose[:20]))
+    else:
+        (VENV / "local-files.json").write_text(json.dumps(files))
+        save(cache)
+
+
 def main(lines: Any) -> None:
     sys.path[:] = filter(None, sys.path)
     os.chdir(HOME / "code")
-    cache = cache_file(lines)
-    if cache and cache.exists() and subprocess.call(["tar", "-xpof", cache, "-C", HOME]) == 0:
-        print("The requirements came from", cache)
+    if "IPU_REQUIREMENTS_CACHE" in os.environ:
+        install_or_restore(lines)
     else:
         install(lines)
-        if cache:
-            save(cache)
+    paths = [packages()]
+    if any(file.name != "image.pth" for file in packages().glob("*.pth")):
+        paths.insert(0, HOME / "startup")
+        paths[0].mkdir(exist_ok=True)
+        (paths[0] / "sitecustomize.py").write_text(f"PACKAGES = {str(packages())!r}\n{STARTUP}")
     # PYTHONPATH is for the image's own scripts, such as torchrun, which name the image's Python.
     with (HOME / "run").open("a") as run:
         run.write(f'export PATH={shlex.quote(str(VENV / "bin"))}":$PATH"\n')
-        run.write(f'export PYTHONPATH={shlex.quote(str(packages()))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n')
+        run.write(f'export PYTHONPATH={shlex.quote(os.pathsep.join(map(str, paths)))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n')
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from airflow_ipu.spec.in_pod.marks import ENDING, RESULT, line_with
+
 TYPE = "__ipu_type__"
 # For each type that JSON lacks: to and from what JSON has. A datetime is also a date, so it comes first.
 TYPES: Any = {
@@ -33,6 +35,10 @@ TYPES: Any = {
 }
 # What a function may raise to end its task, if the image has Airflow or the function defines these itself.
 ENDINGS = {"AirflowSkipException": "skip", "AirflowFailException": "fail"}
+FORKED = (
+    "The shards were drawn in another process than the function's, so its results could not be matched to them. "
+    "Write `for shard in shards:` in the function itself, and make a DataLoader for each shard, or use num_workers=0."
+)
 
 
 def encode(value: Any) -> Any:
@@ -111,8 +117,13 @@ def call_for_shards(replies: Any, requests: Any) -> None:
         requests.write(json.dumps(fields) + "\n")
         requests.flush()
 
+    own_process = os.getpid()
+
     def shards() -> Any:
         while True:
+            if os.getpid() != own_process:
+                request(ending="error", message=FORKED)
+                raise RuntimeError(FORKED)
             request(next=True)
             given = json.loads(replies.readline())
             if not given:
@@ -148,12 +159,16 @@ def main() -> None:
         with open(replies) as replies_pipe, open(requests, "w") as requests_pipe:
             return call_for_shards(replies_pipe, requests_pipe)
     reply = call()
-    if os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":
-        sys.stderr.flush()
-        # Escaped, so that nothing in the value can be taken for one of MPI's tags.
-        print("\n::ipu-result::" + json.dumps(reply).replace("]<std", "]\\u003cstd"), flush=True)
-    elif reply.keys() & ENDINGS.values():
-        sys.exit(1)  # Only the first rank has a say, and this one's work is not done.
+    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PET_NODE_RANK") or "0"
+    is_ending = bool(reply.keys() & ENDINGS.values())
+    sys.stderr.flush()
+    if is_ending:
+        # The task acts on this at once, since the other ranks may be waiting for this one.
+        print("\n" + line_with(ENDING, reply), flush=True)
+    if rank == "0":
+        print("\n" + line_with(RESULT, reply), flush=True)
+    elif is_ending:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,9 @@ The arguments are the program. It runs once for each shard, or it is a function'
 through a pipe. It is a process of its own, so that nothing it does can stop this one's heartbeat.
 """
 
-import collections
 import contextlib
 import json
 import os
-import re
 import select
 import shutil
 import signal
@@ -17,24 +15,15 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional
 
+from airflow_ipu.spec.in_pod.marks import PROGRESS, RESULT, line_with
 from airflow_ipu.spec.in_pod.shard_board import LEASE_SECONDS, Board, Claim
+from airflow_ipu.spec.in_pod.shard_output import LONGEST_LINE, Capture, Output, shortened
 
 IDLE_SECONDS = 0.2
-LAST_LINES = 20
 # The report is one line of at most a mebibyte, which the results share with the failures.
 FAILURES_DESCRIBED = 3
-LINE_WIDTH = 200
-# As a container runtime does, of output that has no newline.
-HELD_BYTES = 16384
-LONGEST_LINE = 2 * 1024 * 1024
-RESULT_LINE = re.compile(rb"(?:^|\r|<std(?:out|err)>:) *::ipu-result::(.*)")
-
-
-def shortened(text: str) -> str:
-    """Between two words, since part of a secret would not be masked."""
-    return text if len(text) <= LINE_WIDTH else text[:LINE_WIDTH].rpartition(" ")[0] + " ..."
 
 
 def take_file(path: str) -> bytes:
@@ -46,48 +35,6 @@ def take_file(path: str) -> bytes:
         return b""
     os.unlink(path)
     return content
-
-
-class Output:
-    """Passes the program's output on as it comes, and remembers its last lines and its result."""
-
-    def __init__(self) -> None:
-        self._lock, self._is_in_a_line = threading.Lock(), False
-        # The line that has no end yet, and the part of it that has not been passed on.
-        self._unfinished = self._held = b""
-        self.lines: Deque[str] = collections.deque(maxlen=LAST_LINES)
-        self.result: Optional[bytes] = None
-
-    def say(self, text: str) -> None:
-        with self._lock:
-            self._write(b"\n" * self._is_in_a_line + text.encode() + b"\n")
-
-    def copy_from(self, pipe: Any) -> None:
-        with pipe:
-            for chunk in iter(lambda: os.read(pipe.fileno(), 65536), b""):
-                self._take(chunk)
-        if self._unfinished:
-            self._take(b"\n")
-
-    def _take(self, chunk: bytes) -> None:
-        with self._lock:
-            # A line of ours in the middle of a secret would keep that from being masked.
-            self._held += chunk
-            end = max(self._held.rfind(b"\n"), self._held.rfind(b"\r")) + 1
-            end = len(self._held) if len(self._held) - end >= HELD_BYTES else end
-            self._write(self._held[:end])
-            self._held = self._held[end:]
-            *lines, rest = (self._unfinished + chunk).split(b"\n")
-            self._unfinished = rest[:LONGEST_LINE]
-        for line in lines:
-            found = RESULT_LINE.search(line)
-            self.result = found[1] if found else self.result
-            self.lines.append(shortened(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")))
-
-    def _write(self, data: bytes) -> None:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-        self._is_in_a_line = not data.endswith(b"\n") if data else self._is_in_a_line
 
 
 class Talk(NamedTuple):
@@ -104,7 +51,7 @@ class Runner:
         self.items = [item for part in parts for item in part] if parts else range(settings["count"])
         self.program, self.is_function, self.result_bytes = program, settings["is_function"], settings["result_bytes"]
         folder, try_number = os.environ["IPU_SHARD_FOLDER"], int(os.environ["IPU_SHARD_TRY"])
-        self.board = Board(folder, len(self.items), settings["retries"], try_number)
+        self.board = Board(folder, len(self.items), settings["retries"], try_number, settings["max_failed"])
         self.output = Output()
         self.child: Any = None
         self.in_hand: List[Claim] = []
@@ -116,6 +63,8 @@ class Runner:
     def run(self) -> int:
         signal.signal(signal.SIGTERM, self._stop)
         threading.Thread(target=self._beat, daemon=True).start()
+        # Apart, since the container's output may stall.
+        threading.Thread(target=self._keep_reporting, daemon=True).start()
         if not shutil.which(self.program[0]):
             self.board.abandon(f"The image has no program {self.program[0]!r}. Check the command against it.", "fail")
         while True:
@@ -133,9 +82,7 @@ class Runner:
         if self.is_stopping:
             return 143
         self._report_progress()
-        self.output.say(
-            "::ipu-result::" + json.dumps(self._report(), separators=(",", ":")).replace("]<std", "]\\u003cstd")
-        )
+        self.output.say(line_with(RESULT, self._report()))
         return 0
 
     def _stop(self, *_: Any) -> None:
@@ -152,6 +99,10 @@ class Runner:
                 child, in_hand = self.child, self.in_hand[:1]
                 if child and not self.is_function and any(map(self.board.has_lost, in_hand)):
                     child.terminate()
+
+    def _keep_reporting(self) -> None:
+        while True:
+            time.sleep(min(1, LEASE_SECONDS / 5))
             # Not while the model loads, which is no stall.
             if self.has_begun:
                 self._report_progress()
@@ -160,33 +111,28 @@ class Runner:
         done = len(self.board.settled) + len(self.results)
         if self._reported != done:
             self._reported = done
-            self.output.say("::ipu-progress::" + json.dumps({"shards_done": done}))
+            self.output.say(line_with(PROGRESS, {"shards_done": done}))
 
     def _await_shard(self) -> Optional[Claim]:
         """An idle instance stays, since another may die with a shard in hand."""
         while not (self.is_stopping or self.board.ending):
             claim = self.board.take()
-            if claim or self.board.is_settled:
+            if claim or self.board.is_settled or self.board.is_hopeless:
                 return claim
             time.sleep(IDLE_SECONDS)
         return None
 
-    def _start(self, env: Dict[str, str], **options: Any) -> threading.Thread:
-        self.output.lines.clear()
-        self.output.result = None
+    def _start(self, env: Dict[str, str], **options: Any) -> Capture:
         self.child = subprocess.Popen(
             self.program, env=dict(os.environ, **env), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
         )
         if self.is_stopping:
             self.child.terminate()
-        copier = threading.Thread(target=self.output.copy_from, args=(self.child.stdout,), daemon=True)
-        copier.start()
-        return copier
+        return Capture(self.child.stdout, self.output)
 
-    def _wait(self, copier: threading.Thread) -> int:
+    def _wait(self, capture: Capture) -> int:
         code, self.child = self.child.wait(), None
-        # Something that the program left behind may hold the pipe open.
-        copier.join(5)
+        capture.finish()
         return code
 
     def _run_command(self, claim: Claim) -> int:
@@ -194,13 +140,14 @@ class Runner:
         handle, result_file = tempfile.mkstemp(dir=self.board.folder, suffix=".draft")
         os.close(handle)
         env = {"IPU_SHARD": item if isinstance(item, str) else json.dumps(item), "IPU_RESULT_FILE": result_file}
-        code = self._wait(self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard))))
-        text, self.in_hand = take_file(result_file).strip() or self.output.result or b"null", []
+        capture = self._start(dict(env, IPU_SHARD_INDEX=str(claim.shard)))
+        code = self._wait(capture)
+        text, self.in_hand = take_file(result_file).strip() or capture.result or "null", []
         # Careful code exits 0 when it is told to stop, with its work not done.
         if self.is_stopping or self.board.has_lost(claim):
             self.board.end(claim, "released")
         elif code:
-            self._fail(claim, code)
+            self._fail(claim, code, capture)
         else:
             try:
                 self._finish(claim, json.loads(text, parse_constant=str))
@@ -211,14 +158,14 @@ class Runner:
     def _run_function(self) -> int:
         """Returns an exit code for the instance, if the function failed with no shard to blame."""
         (asked, its_requests), (its_replies, replies) = os.pipe(), os.pipe()
-        copier = self._start({"IPU_TASK_PIPES": f"{its_replies} {its_requests}"}, pass_fds=(its_replies, its_requests))
+        capture = self._start({"IPU_TASK_PIPES": f"{its_replies} {its_requests}"}, pass_fds=(its_replies, its_requests))
         os.close(its_replies)
         os.close(its_requests)
         with open(asked, "rb", buffering=0) as requests, open(replies, "wb", buffering=0) as reply:
             talk = self._converse(requests, reply)
         if self.board.ending:
             self.child.terminate()
-        code, in_hand, self.in_hand, self.results = self._wait(copier), self.in_hand, [], []
+        code, in_hand, self.in_hand, self.results = self._wait(capture), self.in_hand, [], []
         if self.is_stopping or self.board.ending or (code and not talk.given):
             for claim in in_hand:
                 self.board.end(claim, "released")
@@ -228,7 +175,7 @@ class Runner:
         elif code and talk.is_exhausted and not in_hand:
             self.board.abandon(f"The function failed after its last shard, with exit code {code}. Its log says why.")
         elif len(in_hand) == 1:
-            self._fail(in_hand[0], code)
+            self._fail(in_hand[0], code, capture)
         else:
             for claim in in_hand:
                 self.board.end(claim, "suspect")
@@ -244,6 +191,8 @@ class Runner:
                 given, is_exhausted = given + bool(claim), claim is None
                 with contextlib.suppress(BrokenPipeError):
                     reply.write(json.dumps([self.items[claim.shard]] if claim else []).encode() + b"\n")
+            elif self.is_stopping:
+                continue  # Careful code stops early when it is told to, and yields what it has.
             elif "ending" in request:
                 self.board.abandon(request["message"], request["ending"])
             elif not given or len(self.results) == len(self.in_hand):
@@ -289,9 +238,9 @@ class Runner:
         else:
             self.board.end(claim, "done", result=result)
 
-    def _fail(self, claim: Claim, code: int) -> None:
+    def _fail(self, claim: Claim, code: int, capture: Capture) -> None:
         code = 128 - code if code < 0 else code
-        if self.board.end(claim, "failed", exit_code=code, last_lines=list(self.output.lines)):
+        if self.board.end(claim, "failed", exit_code=code, last_lines=list(capture.lines)):
             self.output.say(f"An attempt at {self._name(claim.shard)} failed with exit code {code}")
 
     def _name(self, shard: int) -> str:
@@ -300,13 +249,14 @@ class Runner:
     def _report(self) -> Dict[str, Any]:
         if self.board.ending:
             return {"shards": len(self.items), **self.board.ending}
-        ends = [self.board.settled[shard] for shard in range(len(self.items))]
-        failed = [shard for shard, end in enumerate(ends) if end["how"] != "done"]
+        ends = [self.board.settled.get(shard, {}) for shard in range(len(self.items))]
+        failed = [shard for shard, end in enumerate(ends) if end and end["how"] != "done"]
         return {
             "shards": len(ends),
             # A failed shard's place is empty, and any other holds its result.
-            "slots": [[end["result"]] if end["how"] == "done" else [] for end in ends],
+            "slots": [[end["result"]] if end.get("how") == "done" else [] for end in ends],
             "failures": [dict(ends[shard], name=self._name(shard)) for shard in failed[:FAILURES_DESCRIBED]],
+            "given_up": ends.count({}),
         }
 
 

@@ -5,8 +5,11 @@ are never changed. The next attempt can be claimed only once the last has ended 
 """
 
 import contextlib
+import errno
+import itertools
 import json
 import os
+import re
 import time
 import uuid
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
@@ -15,6 +18,11 @@ from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 LEASE_SECONDS = float(os.environ.get("IPU_SHARD_LEASE", 30))
 # A shard whose instance has died under it so often is taken for the cause.
 MOST_DEATHS = 5
+# If so many of the first shards fail alike, with none done, the rest are not run.
+FIRST_SHARDS = 3
+NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EINVAL)
+# What a file stands for, by its suffix, if its node died before its content was on the disk.
+SPOILT: Dict[str, Any] = {".end": {"how": "lost", "try_number": 0}, ".claim": "unknown"}
 
 
 class Claim(NamedTuple):
@@ -25,7 +33,7 @@ class Claim(NamedTuple):
 
 
 class Board:
-    def __init__(self, folder: str, count: int, retries: int, try_number: int) -> None:
+    def __init__(self, folder: str, count: int, retries: int, try_number: int, max_failed: int) -> None:
         self.folder, self.count, self.retries, self.try_number = folder, count, retries, try_number
         self.me = uuid.uuid4().hex
         # By shard: its last end, once no further attempt will follow.
@@ -39,8 +47,26 @@ class Board:
         self._rescan_at = 0.0
         # Has a file for each instance whose function has yet to return.
         self._busy = os.path.join(folder, "busy")
+        self._first_shards = range(max(FIRST_SHARDS, max_failed + 1))
+        # How many of those are known to have failed in this try.
+        self._first_failed = 0
+        self._has_finished_one = self.is_hopeless = False
+        self._own_ending: Optional[Dict[str, str]] = None
         os.makedirs(self._busy, exist_ok=True)
-        self.beat()
+        self._check_links()
+        if not self._own_ending:
+            self.beat()
+
+    def _check_links(self) -> None:
+        try:
+            self._link("has-links", None)
+        except OSError as error:
+            if error.errno not in NO_LINKS:
+                raise
+            self._own_ending = {
+                "fail": f"Shards need a volume with hard links, and storage has none ({error.strerror}). "
+                "Give it a claim on NFS or a disk, and not on a bucket."
+            }
 
     @property
     def is_settled(self) -> bool:
@@ -51,6 +77,15 @@ class Board:
 
     def take(self, alone: bool = True) -> Optional[Claim]:
         """A shard that is free now. Unless it would run `alone`, no suspect one is given."""
+        if self._have_first_shards_failed():
+            # Their retries show whether the rest are worth running.
+            unsettled = [shard for shard in self._first_shards if shard not in self.settled]
+            claim = self._take_from(unsettled, alone)
+            if claim or unsettled:
+                return claim
+            self.is_hopeless = len({_manner(self.settled[shard]) for shard in self._first_shards}) == 1
+            if self.is_hopeless:
+                return None
         claim = self._rescan(alone)
         while claim is None and self._next < self.count:
             shard, self._next = self._next, self._next + 1
@@ -63,6 +98,9 @@ class Board:
     def end(self, claim: Claim, how: str, **facts: Any) -> bool:
         """`how` is done, failed, released or suspect. False if another instance has taken the shard away."""
         end = dict(facts, how=how, try_number=self.try_number)
+        if how == "done" and not self._has_finished_one:
+            self._link("some-done", True)
+            self._has_finished_one = True
         is_ours = self._link(_name(claim.shard, claim.attempt, "end"), end)
         if is_ours and how == "done":
             self.settled[claim.shard] = end
@@ -75,11 +113,13 @@ class Board:
 
     def abandon(self, message: str, ending: str = "error") -> None:
         """Stops every instance, for a fault that no retry can mend, or for a skip."""
-        self._link("ending", {ending: message})
+        if not self._own_ending:
+            self._own_ending = {ending: message}
+            self._link("ending", self._own_ending)
 
     @property
     def ending(self) -> Optional[Dict[str, str]]:
-        return self._read("ending")
+        return self._read("ending") or self._own_ending
 
     @contextlib.contextmanager
     def being_busy(self) -> Iterator[None]:
@@ -91,6 +131,19 @@ class Board:
     @property
     def is_anyone_busy(self) -> bool:
         return not all(map(self._is_dead, os.listdir(self._busy)))
+
+    def _have_first_shards_failed(self) -> bool:
+        if self._has_finished_one or self.count <= len(self._first_shards):
+            return False
+        while self._first_failed in self._first_shards and self._has_failed(self._first_failed):
+            self._first_failed += 1
+        return self._first_failed == len(self._first_shards) and not self._read("some-done")
+
+    def _has_failed(self, shard: int) -> bool:
+        ends = (self._read(_name(shard, attempt, "end")) for attempt in itertools.count())
+        return any(
+            end["how"] == "failed" and end["try_number"] == self.try_number for end in itertools.takewhile(bool, ends)
+        )
 
     def _rescan(self, alone: bool) -> Optional[Claim]:
         """Seldom enough to take a tenth of the time at most, since functions that read ahead leave many behind."""
@@ -148,6 +201,8 @@ class Board:
                 return json.load(file)
         except FileNotFoundError:
             return None
+        except ValueError:
+            return SPOILT.get(os.path.splitext(name)[1])
 
     def _draft(self, content: Any) -> str:
         path = os.path.join(self.folder, uuid.uuid4().hex + ".draft")
@@ -165,6 +220,12 @@ class Board:
             return os.stat(draft).st_nlink == 2
         finally:
             os.unlink(draft)
+
+
+def _manner(end: Dict[str, Any]) -> Tuple[Any, str]:
+    """How a shard failed: its exit code, and how its last line begins."""
+    last_line = (end.get("last_lines") or [""])[-1]
+    return end.get("exit_code"), re.split(r"[:\d'\"/]", last_line)[0]
 
 
 def _name(shard: int, attempt: int, part: str) -> str:

@@ -1,0 +1,56 @@
+"""The marks by which a job's output speaks to its task, and their one reader. Python 3.8 will do.
+
+A mark is followed by JSON. It may share its line with a progress bar, or with another rank's output.
+"""
+
+import json
+import re
+from typing import Any, Iterator, NamedTuple
+
+RESULT = "::ipu-result::"
+PROGRESS = "::ipu-progress::"
+# A task's function has asked to skip its task, or to fail it.
+ENDING = "::ipu-ending::"
+MOST_IN_A_LINE = 64
+# What Open MPI, PyTorch and torchrun put before a rank's line.
+RANK_TAG = re.compile(r"\[\d{1,9},(\d{1,9})\]<std(?:out|err)>:|\[(?:rank|default)(\d{1,9})\]:")
+
+
+class Marked(NamedTuple):
+    # What comes before the mark.
+    before: str
+    # It is not JSON if the job printed something else there.
+    text: str
+
+
+def line_with(mark: str, value: Any) -> str:
+    """Escaped, so that nothing in the value can be taken for one of MPI's tags."""
+    return mark + json.dumps(value, separators=(",", ":")).replace("]<std", "]\\u003cstd")
+
+
+def marked_in(line: str, mark: str) -> Iterator[Marked]:
+    rest = line
+    for _ in range(MOST_IN_A_LINE):
+        before, found, rest = rest.partition(mark)
+        if not found:
+            return
+        # A traceback or `set -x` quotes the code that prints a mark.
+        if before.endswith(("'", '"', "`")):
+            continue
+        rest = rest.lstrip(" \t")
+        text = rest.partition("\r")[0].rstrip()
+        length = _length_of_json(text)
+        begins_its_line = not RANK_TAG.split(before.rpartition("\r")[2])[-1].strip()
+        if length or begins_its_line or text.startswith(("{", "[")):
+            text = text[: length or None]
+            yield Marked(before, text)
+            rest = rest[len(text) :]
+
+
+def _length_of_json(text: str) -> int:
+    """0 if it begins with none. A number counts only by itself, since 2026-01-01 is not 2026."""
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return 0
+    return end if end == len(text) or text[0] in "{[" or text.startswith("::ipu-", end) else 0

@@ -1,0 +1,34 @@
+# Runs $IPU_COMMAND with $IPU_INTERPRETER, or else with the best shell that there is, after $IPU_PRELUDE.
+interpreter=$IPU_INTERPRETER bash=$(command -v bash)
+unset IPU_RUN_STRING IPU_INTERPRETER
+# `accelerate launch` learns of the other workers only from its flags. The user's own come later, and so win.
+if [ "$PET_NODE_RANK" ] && first=$(mktemp -d 2>/dev/null || mktemp -d /dev/shm/bin.XXXXXX); then
+  cat > "$first/accelerate" <<-'END'
+	#!/bin/sh
+PATH=$(printf %s ":$PATH" | sed "s|:${0%/*}||; s|^:||")
+[ "$1" = launch ] || exec accelerate "$@"
+shift
+[ "$ACCELERATE_USE_CPU" != true ] || set -- --cpu "$@"
+exec accelerate launch --num_machines "$PET_NNODES" --machine_rank "$PET_NODE_RANK" --num_processes $((PET_NNODES * PET_NPROC_PER_NODE)) --main_process_ip "$PET_MASTER_ADDR" --main_process_port "$PET_MASTER_PORT" "$@"
+END
+  chmod +x "$first/accelerate" && PATH=$first:$PATH
+fi
+if [ -z "$IPU_PRELUDE" ]; then
+  file=$(mktemp 2>/dev/null || mktemp /dev/shm/command.XXXXXX) && printf '%s\n' "$IPU_COMMAND" > "$file" || exit
+  unset IPU_COMMAND IPU_PRELUDE
+  trap : TERM
+  # As if the script were in the working folder.
+  PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} $interpreter "$file"
+  code=$?
+  rm -f "$file"
+  exit $code
+fi
+case $interpreter in
+  '') interpreter=${bash:-/bin/sh} ;;
+  # This asks for any POSIX shell, and one without pipefail would hide a crash.
+  */sh | *' sh' | */sh' -'*)
+    if [ "$bash" ] && [ -z "${IPU_COMMAND##*|*}" ] && ! $interpreter -c 'set -o pipefail' 2>/dev/null; then
+      interpreter="$bash --posix"
+    fi
+esac
+exec $interpreter -c 'eval "$IPU_PRELUDE"; eval "$ipu_command"'

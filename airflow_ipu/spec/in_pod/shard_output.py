@@ -1,0 +1,97 @@
+"""Passes a shard's output on as it comes, and remembers its last lines and its result. Python 3.8 will do."""
+
+import collections
+import os
+import sys
+import threading
+from typing import Any, Deque, Optional
+
+from airflow_ipu.spec.in_pod.marks import RESULT, marked_in
+
+LAST_LINES = 20
+LINE_WIDTH = 200
+# As a container runtime does, of output that has no newline.
+HELD_BYTES = 16384
+LONGEST_LINE = 2 * 1024 * 1024
+# The most that can wait in a pipe.
+PIPE_BYTES = 1024 * 1024
+# Something that the program left behind may hold the pipe open. It is waited for so long.
+STRAGGLER_SECONDS = 5
+
+
+def shortened(text: str) -> str:
+    """Between two words, since part of a secret would not be masked."""
+    return text if len(text) <= LINE_WIDTH else text[:LINE_WIDTH].rpartition(" ")[0] + " ..."
+
+
+class Output:
+    """The container's, which the runner shares with its program."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_in_a_line = False
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._write(b"\n" * self._is_in_a_line + text.encode() + b"\n")
+
+    def pass_on(self, data: bytes) -> None:
+        with self._lock:
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        self._is_in_a_line = not data.endswith(b"\n") if data else self._is_in_a_line
+
+
+class Capture:
+    """Of one run of the program."""
+
+    def __init__(self, pipe: Any, output: Output) -> None:
+        self.lines: Deque[str] = collections.deque(maxlen=LAST_LINES)
+        self.result: Optional[str] = None
+        self._output = output
+        # The line that has no end yet, and the part of it that has not been passed on.
+        self._unfinished = self._held = b""
+        self._bytes_taken = 0
+        self._is_passing_on = False
+        self._copier = threading.Thread(target=self._copy_from, args=(pipe,), daemon=True)
+        self._copier.start()
+
+    def finish(self) -> None:
+        """Once the program has ended. However long the container's output stalls, the result may be behind it."""
+        enough_bytes = self._bytes_taken + 2 * PIPE_BYTES
+        waited = 0.0
+        while self._copier.is_alive() and waited < STRAGGLER_SECONDS and self._bytes_taken < enough_bytes:
+            self._copier.join(0.1)
+            waited += 0 if self._is_passing_on else 0.1
+        self._read(self._unfinished)
+
+    def _copy_from(self, pipe: Any) -> None:
+        with pipe:
+            for chunk in iter(lambda: os.read(pipe.fileno(), 65536), b""):
+                self._take(chunk)
+        if self._unfinished:
+            self._take(b"\n")
+
+    def _take(self, chunk: bytes) -> None:
+        self._is_passing_on = True
+        *lines, rest = (self._unfinished + chunk).split(b"\n")
+        self._unfinished = rest[:LONGEST_LINE]
+        for line in lines:
+            self.lines.append(shortened(self._read(line).rstrip("\r").rpartition("\r")[2]))
+        # A line of ours in the middle of a secret would keep that from being masked.
+        self._held += chunk
+        end = max(self._held.rfind(b"\n"), self._held.rfind(b"\r")) + 1
+        end = len(self._held) if len(self._held) - end >= HELD_BYTES else end
+        self._output.pass_on(self._held[:end])
+        self._held = self._held[end:]
+        self._bytes_taken += len(chunk)
+        self._is_passing_on = False
+
+    def _read(self, line: bytes) -> str:
+        text = line.decode(errors="replace")
+        for marked in marked_in(text, RESULT):
+            self.result = marked.text
+        return text

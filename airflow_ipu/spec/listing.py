@@ -1,0 +1,204 @@
+"""What is to be sent of a folder of code, and the limits on that."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import re
+import stat
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from airflow_ipu.spec import repository
+from airflow_ipu.spec.ignoring import Rule, gitignore_in, gitignores_above, is_ignored, rules_of
+from airflow_ipu.spec.validation import InvalidSpec
+
+MIB = 1024 * 1024
+MAX_PACKED_BYTES = 5 * MIB
+# Past either of these, nothing is read.
+MAX_UNPACKED_BYTES = 256 * MIB
+MAX_FILES = 50_000
+FILES_MEASURED = 2000
+VERSION_FILE = ".git_archival.txt"
+NEVER_SENT = GitIgnoreSpec.from_lines(
+    [
+        *(".git", ".hg", ".svn", ".env", ".env.*", ".envrc", ".venv", "node_modules", ".DS_Store"),
+        *("__pycache__", "*.pyc", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".ipynb_checkpoints"),
+    ]
+)
+# What marks a folder of any name as a virtual environment.
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+class TooLarge(InvalidSpec):
+    pass
+
+
+class Entry(NamedTuple):
+    name: str
+    mode: int
+    size: int = 0
+    link: str = ""
+
+
+@dataclass
+class Folder:
+    """What is to be sent of a folder."""
+
+    root: Path
+    entries: list[Entry] = field(default_factory=list)
+    # The links that were left out, since they lead out of the folder.
+    outside_links: list[str] = field(default_factory=list)
+    # By `exclude` or a .gitignore. Of a folder, only its own name.
+    left_out: list[str] = field(default_factory=list)
+    # What git has not fetched, in words.
+    placeholders: list[str] = field(default_factory=list)
+    version_file: bytes = b""
+
+    @property
+    def files(self) -> list[Entry]:
+        return [entry for entry in self.entries if not stat.S_ISDIR(entry.mode)]
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+
+def size_text(size: int) -> str:
+    if size < 1024:
+        return f"{size} bytes"
+    return f"{size / MIB:.1f} MiB" if size >= MIB else f"{size / 1024:.1f} KiB"
+
+
+def list_folder(root: Path, exclude: Sequence[str] = ()) -> Folder:
+    """Less what `exclude` and the fixed list leave out, and what git ignores."""
+    folder = Folder(root.resolve())
+    with naming_the_file():
+        _Walk(folder, _exclusions(root, exclude)).add(folder.root, gitignores_above(folder.root))
+    folder.version_file = repository.version_file(folder.root)
+    return folder
+
+
+def list_checkout(root: Path, exclude: Sequence[str] = ()) -> Folder:
+    """A file that was committed is wanted, whatever a .gitignore says."""
+    folder = Folder(root.resolve())
+    _Walk(folder, _exclusions(root, exclude)).add(folder.root, None)
+    return folder
+
+
+def _exclusions(root: Path, exclude: Sequence[str]) -> list[Rule]:
+    # People write a path in the folder as ./data, or in full.
+    patterns = [re.sub(rf"^(\.|{re.escape(str(root))})/", "/", pattern) for pattern in exclude]
+    return list(rules_of(root.resolve(), patterns))
+
+
+class _Walk:
+    def __init__(self, folder: Folder, exclude: list[Rule]) -> None:
+        self._folder = folder
+        self._exclude = exclude
+        self._tracked = repository.tracked_in(folder.root)
+
+    def add(self, here: Path, gitignores: list[Rule] | None, is_here_ignored: bool = False) -> None:
+        folder = self._folder
+        if here != folder.root and (here / ".git").exists():
+            inner = repository.tracked_in(here)
+            self._tracked.paths |= inner.paths
+            self._tracked.submodules |= inner.submodules
+        if gitignores is not None:
+            gitignores = [*gitignores, *gitignore_in(here)]
+        for child in sorted(here.iterdir()):
+            facts = child.lstat()
+            name = str(child.relative_to(folder.root))
+            is_folder = stat.S_ISDIR(facts.st_mode)
+            if NEVER_SENT.match_file(child.name):
+                continue
+            ignored = is_here_ignored or is_ignored(child, is_folder, [*(gitignores or ()), *self._exclude])
+            if is_ignored(child, is_folder, self._exclude) or (ignored and not self._is_wanted(child)):
+                folder.left_out.append(name)
+            elif stat.S_ISREG(facts.st_mode):
+                folder.entries.append(Entry(name, facts.st_mode, facts.st_size))
+                if repository.is_lfs_pointer(child, facts.st_size):
+                    folder.placeholders.append(f"the Git LFS file {name}")
+            elif stat.S_ISLNK(facts.st_mode):
+                self._add_link(child, name, facts.st_mode)
+            elif is_folder and not any((child / mark).exists() for mark in ENVIRONMENT_MARKS):
+                folder.entries.append(Entry(name, facts.st_mode))
+                if child in self._tracked.submodules and not any(child.iterdir()):
+                    folder.placeholders.append(f"the submodule {name}")
+                self.add(child, gitignores, ignored)
+            if len(folder.entries) > MAX_FILES:
+                raise too_large(folder, f"has more than {MAX_FILES:,} files")
+
+    def _is_wanted(self, ignored: Path) -> bool:
+        """A deploy may have dropped the repository. A Python package was then most likely tracked."""
+        if self._tracked.paths:
+            return ignored in self._tracked.paths
+        package = ignored.parent if ignored.suffix == ".py" else ignored
+        return os.path.isfile(package / "__init__.py") and package != self._folder.root
+
+    def _add_link(self, link: Path, name: str, mode: int) -> None:
+        target = Path(os.path.realpath(link))
+        if target.is_relative_to(self._folder.root):
+            self._folder.entries.append(Entry(name, mode, link=os.path.relpath(target, link.parent)))
+        else:
+            self._folder.outside_links.append(name)
+
+
+def largest_left_out(folder: Folder, count: int) -> list[tuple[str, int]]:
+    """With their sizes. Of a large folder, only the first files are measured."""
+
+    def size_of(path: Path) -> int:
+        inside = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+        size = 0
+        for file in (path,) if path.is_symlink() or not path.is_dir() else itertools.islice(inside, FILES_MEASURED):
+            with contextlib.suppress(OSError):
+                size += file.lstat().st_size
+        return size
+
+    sized = ((name, size_of(folder.root / name)) for name in folder.left_out[:MAX_FILES])
+    return heapq.nlargest(count, sized, key=lambda each: each[1])
+
+
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[Path]:
+    """The folder itself or, if it is inside a zipped DAG, a copy."""
+    archive = next((parent for parent in (path, *path.parents) if parent.is_file()), None)
+    if archive is None or not zipfile.is_zipfile(archive):
+        yield path
+        return
+    inner = path.relative_to(archive)
+    with zipfile.ZipFile(archive) as zipped, tempfile.TemporaryDirectory(prefix="airflow-ipu-zip-") as scratch:
+        members = [each for each in zipped.infolist() if Path(each.filename).is_relative_to(inner)]
+        if len(members) > MAX_FILES or sum(each.file_size for each in members) > MAX_UNPACKED_BYTES:
+            entries = [Entry(each.filename, stat.S_IFREG, each.file_size) for each in members]
+            raise too_large(Folder(path, entries), "is too large")
+        for member in members:
+            is_program = member.is_dir() or (member.external_attr >> 16) & stat.S_IXUSR
+            os.chmod(zipped.extract(member, scratch), 0o755 if is_program else 0o644)
+        yield Path(scratch, inner)
+
+
+def too_large(folder: Folder, problem: str) -> TooLarge:
+    largest = heapq.nlargest(5, folder.files, key=lambda entry: entry.size)
+    listed = ", ".join(f"{entry.name} ({size_text(entry.size)})" for entry in largest)
+    return TooLarge(
+        f"code: {folder.root} {problem}, and the limit is 5 MiB packed, {MAX_UNPACKED_BYTES // MIB} MiB unpacked and "
+        f"{MAX_FILES:,} files. Its largest files are {listed}. Leave some out with .gitignore or exclude, "
+        "or use Code(git=...)"
+    )
+
+
+@contextlib.contextmanager
+def naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise InvalidSpec(f"code: {error.filename} cannot be read; change its mode, or exclude it") from None
