@@ -11,6 +11,7 @@ OUTCOMES = [
     ("yes | head -n 1; echo next", "y next", 0),
     ("set -euo pipefail; seq 1000000 2>&1 | tr 1 x | head -n 1 && echo next", "x next", 0),
     ('first="$(A=b yes | head -n 1)"; echo $first', "y", 0),
+    ('yes "$(echo a)" | head -n 1', "a", 0),
     ("if yes |\n grep -q y; then echo found; fi", "found", 0),
     ("yes | tee /dev/null | head -n 1", "y", 0),
     ("sh -c 'echo a; exit 3' | head -n 1; echo later", "a", 3),

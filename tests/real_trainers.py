@@ -32,3 +32,16 @@ def test_89_two_workers_train_one_model_lose_a_rank_and_resume(train, command):
     first, second = result["weights"]
     assert (first, result["first_step"], job.ledger.restarts) == (second, 20, 1)
     assert any(line.startswith("Pod ") and "RuntimeError: the rank is lost" in line for line in job.lines), job.lines
+
+
+@pytest.mark.parametrize("script", ["trainer.py", "lightning.py", "lightning.py --without-rich", "keras.py"])
+def test_an_unchanged_script_shows_its_curve_and_what_it_did_again(train, script):
+    job = train(f"python with_{script}")
+    assert job.outcome.failure is None, job.lines
+    metrics, split = job.ledger.totals.metrics, job.ledger.totals.split
+    losses = {values.get("loss") for _, values in metrics.series}
+    assert (metrics.last["step"], metrics.last["total"], len(losses) > 5) == (40, 40, True)
+    # Steps 21 to 25 were lost, and then done again.
+    steps_redone = 40 * split["redone"] / (split["useful"] or 1)
+    print(script, split, steps_redone)
+    assert 0 < split["redone"] < split["useful"], split

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_ipu.kinds.base import JobPhase, JobStatus, PodStatus
 from airflow_ipu.lifecycle.job.history import history_from
 from airflow_ipu.lifecycle.job.instances import Instances
 from airflow_ipu.lifecycle.job.rules import diagnose
+from airflow_ipu.lifecycle.progress.metrics import Values
 from airflow_ipu.lifecycle.queue.order import Place
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, is_orphan_without_its_task
 from airflow_ipu.spec.naming import RESTARTS_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, Owner
@@ -45,6 +46,9 @@ class Row:
     total: float | None = None
     due_at: float | None = None
     silent_since: float | None = None
+    overdue_since: float | None = None
+    is_open_ended: bool = False
+    metrics: Values = field(default_factory=dict)
 
 
 def describe(
@@ -83,7 +87,7 @@ def describe_ticket(place: Place, owner: Owner | None, look_up: Callable[[Owner]
         request.job,
         job.kind.name,
         "queued",
-        place.reason,
+        place.reason_for(lambda job: True),
         request.ipus,
         request.instances,
         created_at=request.since,

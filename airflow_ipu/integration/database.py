@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import delete, or_, select, update
+from sqlalchemy import Text, cast, delete, or_, select, update
 from sqlalchemy.engine import make_url
 from sqlalchemy.exc import IntegrityError
 
@@ -58,6 +58,11 @@ def own_xcoms(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
     wanted = set(tasks)
     matches = [column.in_({task[index] for task in wanted}) for index, column in enumerate(columns)]
     return {task: text for task, text in _own_xcoms(key, *matches) if task in wanted}
+
+
+def own_xcoms_of_run(key: str, dag_id: str, run_id: str, containing: str) -> dict[TaskKey, str]:
+    has_text = cast(XComModel.value, Text).contains(containing, autoescape=True)
+    return dict(_own_xcoms(key, XComModel.dag_id == dag_id, XComModel.run_id == run_id, has_text))
 
 
 def each_xcom(key: str, until: datetime) -> Iterator[tuple[TaskKey, str]]:

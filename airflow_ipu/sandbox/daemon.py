@@ -89,7 +89,7 @@ async def serve(home: Path, ipus: int, images: list[str], crd: str | None, attac
         plane.start_controllers()
         Controller(world, pool), network.Services(world, nodes)
         door, logs = network.Door(world, port := free_port(), plane.port), LogServer(nodes)
-        orders = Orders(world, pool, Faults(world, nodes, door, plane), logs)
+        orders = Orders(world, pool, Faults(world, nodes, door, plane, pool), logs)
 
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(home / "certs/apiserver.crt", home / "certs/apiserver.key")

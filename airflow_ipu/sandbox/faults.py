@@ -10,6 +10,7 @@ from airflow_ipu.sandbox.binaries import SandboxError
 from airflow_ipu.sandbox.control_plane import ControlPlane
 from airflow_ipu.sandbox.network import Door
 from airflow_ipu.sandbox.node import Nodes, RunningPod
+from airflow_ipu.sandbox.pool import Pool
 from airflow_ipu.sandbox.world import World, has_ended, path_of, timestamp
 
 RECOVERABLE = (
@@ -24,6 +25,7 @@ class Faults:
     nodes: Nodes
     door: Door
     plane: ControlPlane
+    pool: Pool
 
     async def on_pod(self, fault: str, target: str, namespace: str) -> str:
         """`target` is the start of a job's or a pod's name. The newest pod that runs is hit."""
@@ -85,6 +87,11 @@ class Faults:
             container.terminate()
 
     async def on_api(self, fault: str, seconds: float | None) -> None:
+        if fault == "cut-proxy":
+            self.pool.is_proxy_cut = True
+            if seconds is not None:
+                asyncio.get_running_loop().call_later(seconds, setattr, self.pool, "is_proxy_cut", False)
+            return None
         if fault == "restart-api":
             return await self.plane.restart_api_server(seconds or 0)
         if fault == "silence-api":
@@ -96,6 +103,7 @@ class Faults:
 
     async def heal(self) -> None:
         await self.door.open()
+        self.pool.is_proxy_cut = False
         self.nodes.to_reject.clear()
         for pod in self.nodes.pods.values():
             pod.lost = False

@@ -31,7 +31,7 @@ POD_FAULTS = (
     "fill-disk",
     "reject-pod",
 )
-API_FAULTS = ("cut-api", "silence-api", "restart-api")
+API_FAULTS = ("cut-api", "silence-api", "restart-api", "cut-proxy")
 # A folder is emptied only if it has this file. It holds the daemon's id, and is locked while that runs.
 MARKER = ".airflow-ipu-sandbox"
 DAEMON = "airflow_ipu.sandbox.daemon"

@@ -15,6 +15,7 @@ class Pool:
         self._world, self.size = world, size
         self._partitions: dict[tuple[str, int], tuple[Json, int]] = {}
         self.changed = Signal()
+        self.is_proxy_cut = False
 
     @property
     def free(self) -> int:
@@ -33,6 +34,8 @@ class Pool:
 
     def proxy(self) -> web.Application:
         async def stats(_: web.Request) -> web.Response:
+            if self.is_proxy_cut:
+                raise web.HTTPServiceUnavailable
             used = Counter({"total": self.size - self.free})
             for job, ipus in self._partitions.values():
                 used[job["metadata"]["namespace"]] += ipus

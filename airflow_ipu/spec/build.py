@@ -6,8 +6,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_ipu.spec import delivery, poplar, ranks, shards, shell
+from airflow_ipu.spec import bars, delivery, poplar, ranks, shards, shell
 from airflow_ipu.spec.accelerators import CPU, one_node_pool, slice_selectors
+from airflow_ipu.spec.function import SOURCE_VARIABLE
 from airflow_ipu.spec.naming import JOB_LABEL, JOB_NAME, Owner, working_containers
 from airflow_ipu.spec.options import Mount
 from airflow_ipu.spec.schema import API_VERSION, PLAIN_POD, POD, Fields
@@ -39,6 +40,8 @@ def env_list(env: dict[str, str]) -> list[Json]:
 def environment(workload: Workload, owner: Owner) -> tuple[dict[str, str], dict[str, str]]:
     """The job's variables, and the folders to report in the task's return value."""
     env = task_env(owner) | {"IPU_RESULT_FILE": RESULT_FILE, "PYTHONUNBUFFERED": "1"}
+    requirements = workload.code.requirements if workload.code else ()
+    env |= bars.env_for(workload.image, *(workload.command or ()), *requirements, workload.env.get(SOURCE_VARIABLE, ""))
     env |= poplar.MPI_AS_ROOT if workload.poprun else {}
     env |= {"IPU_SERVE_PORT": str(workload.port)} if workload.port else {}
     if not workload.storage:

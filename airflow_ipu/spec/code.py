@@ -119,6 +119,7 @@ class Snapshot(BaseModel):
     token: str
     # The largest files and folders that were not sent.
     left_out: list[str] = []
+    uses_lightning: bool = False
 
     def left_out_and_missed(self, lines: list[str]) -> str | None:
         """The one that a job's last lines say that it could not find."""

@@ -6,8 +6,9 @@ import base64
 import copy
 from typing import Any
 
-from airflow_ipu.spec import in_pod
+from airflow_ipu.spec import bars, in_pod
 from airflow_ipu.spec.code import Code, Snapshot
+from airflow_ipu.spec.naming import working_containers
 from airflow_ipu.spec.shell import literal
 
 Json = dict[str, Any]
@@ -39,7 +40,7 @@ def add_init_container(pod: Json, main: Json, code: Code, cache: str | None) -> 
     shared = ["image", "imagePullPolicy", "securityContext", "resources", "envFrom", "env", "volumeMounts"]
     init: Json = {key: copy.deepcopy(main[key]) for key in shared if key in main} | {"name": INIT_CONTAINER}
     # A function's source and arguments are large, and no business of pip's or git's.
-    init["env"] = [each for each in init["env"] if not each["name"].startswith("IPU_TASK_")]
+    init["env"] = [each for each in init["env"] if not each["name"].startswith(("IPU_TASK_", *bars.RICH))]
     init["env"].append({"name": "IPU_CODE_HOME", "value": HOME})
     command = ["/bin/sh", "-c", in_pod.git_functions() + in_pod.text_of("prepare_code.sh"), "sh"]
     if code.requirements:
@@ -59,6 +60,9 @@ def set_source(pod: Json, snapshot: Snapshot, job_name: str) -> None:
         volumes = [{"secret": {"secretName": source.secret}}] if source.secret else []
         env |= {"IPU_CODE_GIT": source.git or "", "IPU_CODE_SUBDIR": source.subdir or ""}
         env["IPU_CODE_SECRET"] = f"{_SOURCE_PATH}/0"
+    for container in working_containers(pod) if snapshot.uses_lightning else ():
+        own = {each["name"] for each in container["env"]}
+        container["env"] += [{"name": name, "value": value} for name, value in bars.RICH.items() if name not in own]
     init = next(each for each in pod["spec"]["initContainers"] if each["name"] == INIT_CONTAINER)
     init["env"] = [each for each in init["env"] if each["name"] not in _SOURCE_VARIABLES]
     init["env"] += [{"name": name, "value": literal(value)} for name, value in env.items()]

@@ -67,6 +67,10 @@ class Folder:
     def files(self) -> list[Entry]:
         return [entry for entry in self.entries if not stat.S_ISDIR(entry.mode)]
 
+    def has_python_that_matches(self, pattern: re.Pattern[str]) -> bool:
+        files = (self.root / entry.name for entry in self.entries if entry.size and entry.name.endswith(".py"))
+        return any(pattern.search(file.read_text("utf-8", "replace")) for file in files)
+
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.entries)

@@ -23,6 +23,7 @@ _EXPORT = 'export IPU_RUN_STRING="$1" IPU_PRELUDE="${2#-}" IPU_INTERPRETER="${3#
 _ALONE = _EXPORT + """ IPU_PASS_SIGNALS="$4" IPU_COMMAND="$5"; exec /bin/sh -c 'eval "$IPU_PASS_SIGNALS"'"""
 _AS_RANK = _EXPORT + """ IPU_COMMAND="$4"; exec /bin/sh -c 'eval "$IPU_RUN_STRING"'"""
 _QUOTED = re.compile(r"""'[^']*+'|"(?:[^"\\$]|\\.|\$(?!\())*+"|\\\n|\d?>&\d""", re.S)
+_SUBSTITUTION = re.compile(r"\$\([^()|]*+\)")
 _SEPARATOR = re.compile(r"(\|\||\|\s*|[;&\n(`{])")
 _FIRST_WORD = re.compile(r"\s*(?:(?:\w+=\S*|if|elif|then|else|while|until|do|time|!)\s+)*+([\w./][\w./+-]*)(?!\S)")
 
@@ -77,7 +78,7 @@ def _arguments(text: str) -> list[str]:
 
 def _writers(text: str) -> list[str]:
     """The programs that seem to write to a reader which may leave early. For one that is missed, SIGPIPE fails."""
-    parts = _SEPARATOR.split(_QUOTED.sub(" ", text))
+    parts = _SEPARATOR.split(_QUOTED.sub(" ", _SUBSTITUTION.sub("x", text)))
     names: list[str] = []
     is_read_in_part = False
     for after, reader, writer in zip(parts[-2::-2], parts[:0:-2], parts[-3::-2], strict=True):

@@ -86,12 +86,10 @@ class IPUTrigger(BaseTrigger):
             lines = await asyncio.to_thread(logged_since, self.log_file, max(saved_at, self.deferred_at))
             batcher.logged_already = lines or None
 
-        ti, log = (
-            self.task_instance,
-            TaskLog(
-                batcher.say, show=batcher.show, flush=batcher.flush, take_pause=batcher.take_pause, drain=batcher.drain
-            ),
-        )
+        ti = self.task_instance
+        log = TaskLog(batcher.say, show=batcher.show, flush=batcher.flush, drain=batcher.drain)
+        log.take_pause = batcher.take_pause
+        log.hurry = batcher.hurry
         assert ti
         return Deferral(self.wait, trigger_store(ti), log, str(ti.id), skip_what_is_logged)
 

@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from airflow.api_fastapi.auth.managers.models.resource_details import AccessView, DagAccessEntity
-from fastapi import Depends, FastAPI, HTTPException
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import FileResponse, RedirectResponse, Response
 
 from airflow_ipu.admin.usage import BY_DAG, Report, as_csv
@@ -43,6 +44,20 @@ _namespaces = Namespaces()
 @dataclass
 class Overview:
     clusters: list[Survey]
+    # Whether Airflow shows this user a task's IPU tab.
+    has_tabs: bool
+
+
+@app.exception_handler(401)
+async def to_the_login(request: Request, error: HTTPException) -> Response:
+    """For a browser that opens a page. A script gets the plain refusal."""
+    if "text/html" not in request.headers.get("accept", "") or "/api/" in request.url.path:
+        return await http_exception_handler(request, error)
+    return RedirectResponse(f"../api/v2/auth/login?{urlencode({'next': str(request.url)})}")
+
+
+def _has_tabs(user: Any) -> bool:
+    return get_auth_manager().is_authorized_view(access_view=AccessView.PLUGINS, user=user)
 
 
 async def _in_cluster(job: JobRef) -> list[JobUsage] | None:
@@ -55,7 +70,9 @@ async def _in_cluster(job: JobRef) -> list[JobUsage] | None:
 @app.get("/api/overview")
 async def overview(user: User) -> Overview:
     """Capacity and jobs, for each namespace that is listed or in use."""
-    return Overview(await asyncio.to_thread(visible, await _namespaces.surveyed(), user))
+    return Overview(
+        await asyncio.to_thread(visible, await _namespaces.surveyed(), user), await asyncio.to_thread(_has_tabs, user)
+    )
 
 
 @app.get("/api/usage")
@@ -117,7 +134,7 @@ def task_page(
     open: Literal["page", "tab"] = "page",
 ) -> Response:
     """Airflow shows a plugin's tab only to those who may read Plugins. The others get the page alone."""
-    if open == "tab" and get_auth_manager().is_authorized_view(access_view=AccessView.PLUGINS, user=user):
+    if open == "tab" and _has_tabs(user):
         dag, run, task = (quote(part, safe="") for part in (dag_id, run_id, task_id))
         mapped = f"/mapped/{map_index}" if map_index.isdecimal() else ""
         return RedirectResponse(f"../dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/ipu")

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails
 
+from airflow_ipu.admin.overview import Row
 from airflow_ipu.admin.sweeper import recorded_namespaces, sweep_state
 from airflow_ipu.integration import database, settings
 from airflow_ipu.integration.connections import api_servers_clusters
 from airflow_ipu.integration.internals import get_auth_manager
+from airflow_ipu.lifecycle.queue.order import Place
 from airflow_ipu.lifecycle.records.stored import read
 from airflow_ipu.lifecycle.records.sweeps import RENEW_SECONDS, SweepReport, UsedNamespace
 from airflow_ipu.lifecycle.records.usage_days import Group
@@ -72,7 +74,7 @@ def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
         is_editor = _may_edit(user, survey.kubernetes_conn_id)
         # A job of no DAG here has no DAG's permissions to go by.
         jobs = [row for row in survey.jobs if row.dag_id in dags or (is_editor and not row.has_task)]
-        survey = replace(survey, jobs=jobs)
+        survey = replace(survey, jobs=_naming_only_each_other(jobs, surveyor.places))
         if survey.namespace:
             variables = database.StoredVariables()
             report, survey.unswept = sweep_state(variables, survey.kubernetes_conn_id, survey.namespace)
@@ -85,6 +87,16 @@ def visible(surveyors: list[Surveyor], user: Any) -> list[Survey]:
         if jobs or surveyor.place in listed or (is_editor and (survey.problem or survey.unswept)):
             shown.append(survey)
     return shown
+
+
+def _naming_only_each_other(rows: list[Row], places: Mapping[str, Place]) -> list[Row]:
+    names = {row.name for row in rows}
+
+    def with_its_reason(row: Row) -> Row:
+        place = places.get(row.name)
+        return replace(row, reason=place.reason_for(lambda job: job.name in names) if place else "")
+
+    return [with_its_reason(row) if row.place else row for row in rows]
 
 
 def usage_visible_to(user: Any, conn_id: str) -> Callable[[Group], bool]:

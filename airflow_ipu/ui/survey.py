@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe, describe_ticket
@@ -18,7 +18,7 @@ from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.kube.informer import Informer
 from airflow_ipu.lifecycle.job.history import ProgressSummary, history_from
 from airflow_ipu.lifecycle.progress.goodput import usage_of
-from airflow_ipu.lifecycle.queue.order import Counts, Place, places
+from airflow_ipu.lifecycle.queue.order import Counts, Place, Turn, places
 from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.lifecycle.records.usage import JobUsage
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, owner_in
@@ -44,6 +44,8 @@ class Survey:
     used: int | None = None
     free: int | None = None
     problem: str | None = None
+    # The rows are as they were last seen.
+    is_stale: bool = False
     has_ipus: bool = True
     jobs: list[Row] = field(default_factory=list)
     swept_at: float | None = None
@@ -68,6 +70,8 @@ class Surveyor:
         self._kinds: list[str] = []
         self._kinds_due = 0.0
         self.last: Survey | None = None
+        # By job, as of the last survey.
+        self.places: dict[str, Place] = {}
         self._own_jobs: list[tuple[JobStatus, list[PodStatus]]] = []
 
     @property
@@ -100,6 +104,8 @@ class Surveyor:
                 await self._fill(survey)
             except KubeError as error:
                 survey.problem = explain(error)
+                if self.last and self.last.jobs:
+                    survey = replace(self.last, problem=survey.problem, is_stale=True, used=None, free=None)
             finally:
                 self._closing = asyncio.create_task(self.close(LINGER_SECONDS))
         self.last = survey
@@ -130,19 +136,24 @@ class Surveyor:
             _silence_of(cluster), cluster.vipu.capacity_if_known(FRESH_SECONDS) if survey.has_ipus else asyncio.sleep(0)
         )
         if error := silence or first_error():
-            survey.problem = f"{explain(error)}. What is shown may be out of date."
+            survey.problem = explain(error)
 
         def pods_of(job: JobStatus) -> list[PodStatus]:
             return [each.pod for key in (job.uid, job.name) for each in watches[POD.name].get(key) if each.pod]
 
         jobs = [each.job for name in KINDS.keys() & watches.keys() for each in watches[name].all() if each.job]
-        with_pods, queued = [(job, pods_of(job)) for job in jobs], []
+        with_pods = [(job, pods_of(job)) for job in jobs]
+        counts = Counts(0, 0, None)
         if capacity:
             survey.used, survey.free = capacity.used, capacity.free
             counts = Counts(capacity.total, capacity.used, capacity.used_in(namespace))
-            tickets = watches[TICKETS].all() if TICKETS in watches else []
-            queued = places(tickets, [job for job in jobs if job.kind.uses_partitions], counts, time.time())
+        tickets = watches[TICKETS].all() if TICKETS in watches else []
+        queued = places(tickets, [job for job in jobs if job.kind.uses_partitions], counts, time.time())
+        if not capacity:
+            queued = [replace(place, turn=Turn.UNKNOWN) for place in queued]
+        survey.is_stale = bool(survey.problem or (queued and not capacity))
         survey.jobs = await asyncio.to_thread(_rows, with_pods, queued)
+        self.places = {place.ticket.request.job: place for place in queued}
         own = {(row.kind, row.name) for row in survey.jobs if row.dag_id}
         self._own_jobs = [(job, pods) for job, pods in with_pods if (job.kind.name, job.name) in own]
         if capacity:
@@ -192,11 +203,7 @@ def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]], queued: list[Place]) ->
     summaries = {summary.uid: summary for summary in map(ProgressSummary.model_validate_json, texts)}
     for row, (job, _) in zip(rows, jobs, strict=True):
         if (summary := summaries.get(job.uid)) and row.state == "running":
-            row.step, row.total, row.due_at, row.silent_since = (
-                summary.step,
-                summary.total,
-                summary.due_at,
-                summary.silent_since,
-            )
+            for name in ProgressSummary.model_fields.keys() - {"format", "uid"}:
+                setattr(row, name, getattr(summary, name))
     rows.sort(key=lambda row: (-row.ipus_held, row.created_at, row.name))
     return rows + [describe_ticket(place, owners[place.ticket.uid], look_up, now) for place in queued]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import time
@@ -12,7 +13,7 @@ from airflow_ipu.integration import database, usage
 from airflow_ipu.lifecycle.job.history import History, ProgressSummary
 from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Point, Values
 from airflow_ipu.lifecycle.records.ledger import Ledger
-from airflow_ipu.lifecycle.records.outcome import JobRef, Moment
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Moment
 from airflow_ipu.lifecycle.records.usage import JobUsage, Split
 from airflow_ipu.runtime.records.histories import HISTORY_XCOM
 from airflow_ipu.runtime.records.store import LEDGER_XCOM, MANIFESTS_XCOM, Manifests
@@ -32,17 +33,28 @@ class Timeline:
     began_at: float | None = None
     # None while the task goes on.
     ended_at: float | None = None
+    # The task has been cleared since, and has not run again.
+    is_earlier_run: bool = False
+    failure: Failure | None = None
+    restarted_at: list[float] = field(default_factory=list)
+    # The task ended, and nothing of its own says so.
+    is_cut_off: bool = False
     restarts: int = 0
     ipu_seconds: float | None = None
     accelerator: str = "ipu"
     # Of the newest job. "unknown" if it outlived its task, and its cluster is not listed for the pages.
     job_state: Literal["present", "gone", "unknown"] = "unknown"
     goodput: Split | None = None
+    # Of the hours, as the usage report has it.
+    useful_share: float | None = None
+    ipu_seconds_before_clear: float = 0
+    failed_shards: int = 0
     metrics: Values = field(default_factory=dict)
     series: list[Point] = field(default_factory=list)
     progress: ProgressSummary = field(default_factory=ProgressSummary)
     last_lines: list[str] = field(default_factory=list)
     result: str | None = None
+    result_characters_cut: int = 0
     url: str | None = None
     code: str | None = None
     has_manifests: bool = False
@@ -58,6 +70,13 @@ class Saved:
     ledger: Ledger | None
     history: History
     job: JobRef | None
+    is_earlier_run: bool = False
+    # Of a job that its task did not wait for.
+    sensor: Saved | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE and not self.is_earlier_run
 
     @property
     def uids(self) -> list[str]:
@@ -67,10 +86,24 @@ class Saved:
 
     def may_have_outlived_its_task(self) -> bool:
         """Only the cluster can then say whether the job is still there."""
-        return self.state not in LIVE and bool(self.uids) and usage.job_record(self.uids[-1]) is not None
+        return not self.is_live and bool(self.uids) and usage.job_record(self.uids[-1]) is not None
 
 
 def saved_for(place: TaskKey) -> Saved | None:
+    saved = _saved_for(place)
+    if saved and saved.ledger and saved.job and saved.job.uid and _is_detached(saved.ledger):
+        others = database.own_xcoms_of_run(LEDGER_XCOM, place.dag_id, place.run_id, saved.job.uid).keys() - {place}
+        saved.sensor = _saved_for(min(others)) if others else None
+    return saved
+
+
+def _is_detached(ledger: Ledger) -> bool:
+    return bool(
+        ledger.submitted and not ledger.submitted.options.wait and ledger.outcome and not ledger.outcome.failure
+    )
+
+
+def _saved_for(place: TaskKey) -> Saved | None:
     if (task := database.task_facts([place]).get(place)) is None:
         return None
     saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
@@ -84,7 +117,8 @@ def saved_for(place: TaskKey) -> Saved | None:
         or not (history.is_of(ledger.job) or (ledger.job.uid is None and not ledger.submitted))
     ):
         history = History()
-    return Saved(place, task.state, ledger, history, ledger.job)
+    is_cleared = task.max_tries not in (None, ledger.owner.max_tries)
+    return Saved(place, task.state, ledger, history, ledger.job, is_cleared)
 
 
 def _job_returned(place: TaskKey) -> JobRef | None:
@@ -97,43 +131,80 @@ def _job_returned(place: TaskKey) -> JobRef | None:
 
 def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     """`in_cluster` is None unless the job's namespace has just been read."""
-    ledger, history, job, is_live = saved.ledger, saved.history, saved.job, saved.state in LIVE
+    ledger = saved.ledger
+    job = saved.job
     shown = Timeline(saved.state, job.name if job else None, job.namespace if job else None)
     if ledger is None:
         return shown
-    # A job is named before its code is packed, and the task may get no further.
-    if job and ledger.submitted and not (job.uid or history.uid or ledger.phase == "queued"):
-        shown.name = None
-    shown.moments, shown.restarts = [*ledger.timeline, *history.timeline], ledger.restarts + history.restarts
+    if saved.sensor and saved.sensor.ledger:
+        shown = timeline(saved.sensor, in_cluster)
+        shown.state = saved.state
+        shown.moments = _in_order([*ledger.timeline, *shown.moments])
+    else:
+        _add_story(shown, saved, ledger)
+        _add_usage(shown, saved, ledger, in_cluster)
+        _add_progress(shown, saved, ledger)
+        _add_outcome(shown, saved, ledger)
     if shown.moments:
         # The task's time counts from before it packs its code, which is before its first moment.
         shown.began_at = min(shown.moments[0].at, ledger.began_at or math.inf)
-    if not is_live:
-        shown.ended_at = shown.moments[-1].at if ledger.outcome and shown.moments else database.ended_at(saved.place)
-    _add_usage(shown, saved, ledger, in_cluster)
-
-    metrics = ledger.totals.metrics.followed_by(history.metrics or Metrics())
-    shown.metrics, shown.series, shown.progress = (
-        metrics.last,
-        metrics.series,
-        history.progress if is_live else ProgressSummary(),
-    )
-    progress = ledger.submitted and ledger.submitted.options.progress
-    if ledger.submitted and ledger.submitted.batch:
-        shown.progress.total = ledger.submitted.batch.count
-    shown.progress.step = metrics.last.get(STEP)
-    shown.progress.total = shown.progress.total or (progress.total if progress else None) or metrics.last.get(TOTAL)
-
-    failure = ledger.outcome and ledger.outcome.failure
-    shown.last_lines = failure.last_lines if failure else []
-    returned = database.xcoms(saved.place, ["result", "return_value"])
-    # A task whose job reported nothing returns only facts about that job.
-    if (result := returned.get("result", returned.get("return_value"))) is not None and not _is_only_facts(result, job):
-        shown.result = json.dumps(result, indent=2, ensure_ascii=False, default=str)[:MAX_RESULT_SHOWN]
-    shown.url = ledger.url if shown.job_state != "gone" else None
+    shown.is_earlier_run = saved.is_earlier_run
+    shown.ipu_seconds_before_clear = ledger.ipu_seconds_before_clear
     shown.code = ledger.submitted.code.version if ledger.submitted and ledger.submitted.code else None
     shown.has_manifests = database.has_xcom(saved.place, MANIFESTS_XCOM)
     return shown
+
+
+def _add_story(shown: Timeline, saved: Saved, ledger: Ledger) -> None:
+    history = saved.history
+    # A job is named before its code is packed, and the task may get no further.
+    if saved.job and ledger.submitted and not (saved.job.uid or history.uid or ledger.phase == "queued"):
+        shown.name = None
+    shown.moments = _in_order([*ledger.timeline, *history.timeline])
+    shown.restarts = ledger.restarts + history.restarts
+    stages = [moment for moment in shown.moments if moment.stage != "silent"]
+    starts = (now.at for before, now in itertools.pairwise(stages) if before.stage != now.stage == "running")
+    shown.restarted_at = list(starts)[1:]
+    if not saved.is_live and shown.moments:
+        has_ended = ledger.outcome or saved.is_earlier_run
+        shown.ended_at = shown.moments[-1].at if has_ended else database.ended_at(saved.place)
+        shown.is_cut_off = shown.ended_at is not None and ledger.outcome is None
+
+
+def _in_order(moments: list[Moment]) -> list[Moment]:
+    """The cluster's timestamps are whole seconds and ours are not, so a later moment can look earlier."""
+    times = itertools.accumulate((moment.at for moment in moments), max)
+    return [moment.model_copy(update={"at": at}) for moment, at in zip(moments, times, strict=True)]
+
+
+def _add_progress(shown: Timeline, saved: Saved, ledger: Ledger) -> None:
+    metrics = ledger.totals.metrics.followed_by(saved.history.metrics or Metrics())
+    shown.metrics = metrics.last
+    shown.series = metrics.series
+    if saved.is_live:
+        shown.progress = saved.history.progress
+    asked = ledger.submitted and ledger.submitted.options.progress
+    if ledger.submitted and ledger.submitted.batch:
+        shown.progress.total = ledger.submitted.batch.count
+    shown.progress.step = metrics.last.get(STEP)
+    shown.progress.total = shown.progress.total or (asked.total if asked else None) or metrics.last.get(TOTAL)
+
+
+def _add_outcome(shown: Timeline, saved: Saved, ledger: Ledger) -> None:
+    if outcome := ledger.outcome:
+        shown.failure = outcome.failure if outcome.failure and outcome.failure.action != "skip" else None
+        shown.last_lines = outcome.failure.last_lines if outcome.failure else []
+        shown.failed_shards = outcome.failed_shards
+    if shown.failed_shards and shown.progress.total:
+        shown.progress.step = shown.progress.total - shown.failed_shards
+    shown.url = ledger.url if shown.job_state != "gone" else None
+    returned = database.xcoms(saved.place, ["result", "return_value"])
+    result = returned.get("result", returned.get("return_value"))
+    # A task whose job reported nothing returns only facts about that job.
+    if result is not None and not _is_only_facts(result, saved.job) and not saved.is_earlier_run:
+        text = json.dumps(result, indent=2, ensure_ascii=False, default=str)
+        shown.result = text[:MAX_RESULT_SHOWN]
+        shown.result_characters_cut = len(text) - len(shown.result)
 
 
 def _is_only_facts(result: object, job: JobRef | None) -> bool:
@@ -145,7 +216,7 @@ def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[J
     uid = saved.uids[-1] if saved.uids else ""
     samples = [sample for sample in in_cluster or () if sample.uid == uid]
     record = usage.job_record(uid)
-    if record and not record.is_released and saved.state in LIVE:
+    if record and not record.is_released and saved.is_live:
         record.seen_at = time.time()
         samples.append(record)
     if record and record.split and saved.history.uid == uid:
@@ -157,8 +228,15 @@ def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[J
         shown.job_state = "present"
     elif in_cluster is not None or (uid in jobs and jobs[uid].row.is_released):
         shown.job_state = "gone"
-    counted = [job.row.device_seconds() for job in jobs.values() if job.group.accelerator == shown.accelerator]
-    shown.ipu_seconds = sum(counted) if counted else ledger.ipu_seconds if ledger.outcome else None
+    rows = [job.row for job in jobs.values() if job.group.accelerator == shown.accelerator]
+    if rows:
+        shown.ipu_seconds = sum(row.device_seconds() for row in rows)
+    elif ledger.outcome:
+        shown.ipu_seconds = ledger.ipu_seconds
+    if followed := sum(row.device_seconds() for row in rows if row.useful is not None):
+        shown.useful_share = sum(row.useful_device_seconds or 0 for row in rows) / followed
+    if ledger.url and followed:
+        shown.goodput = None  # Its task saw only its start.
 
 
 def manifests(place: TaskKey) -> str | None:

@@ -1,22 +1,21 @@
 """Stores usage as version 1.1 did, for the task instances of one DAG run.
 
-    python -m tests.airflow_live.older_usage DAG_ID RUN_ID TASK_ID
+    python -m tests.airflow_live.older_usage DAG_ID RUN_ID TASK_ID BEGAN_AT
 
 Its two jobs held 2 IPUs for an hour each. Each is in two of that version's three places.
 """
 
 import json
 import sys
-import time
 
 from airflow.models import Variable
 from airflow.models.xcom import XComModel
 
 from tests.support import ROOT
 
-dag_id, run_id, task_id = sys.argv[1:]
+dag_id, run_id, task_id = sys.argv[1:4]
 sample = json.loads((ROOT / "tests/golden/format-2.json").read_text())["xcoms"]["ipu_usage"]["jobs"][0]
-began = time.time() - 7200
+began = float(sys.argv[4])
 
 
 def job(uid, seconds, **fields):

@@ -5,6 +5,7 @@ import json
 import signal
 import sqlite3
 import sys
+import time
 
 import pytest
 
@@ -179,6 +180,9 @@ def test_74_a_drained_worker_costs_no_job(scene, airflow):
 
 def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airflow):
     deferred, blocking = scene("plain").started(), scene("blocking_with_a_retry").started()
+    # Or Airflow would spend the retry while the API server is still away.
+    pause = "UPDATE dag SET is_paused = ? WHERE dag_id = 'blocking_with_a_retry'"
+    execute(airflow, pause, True)
     airflow.kill("api-server")
     try:
         says(deferred.release(), "does not answer this triggerer")
@@ -187,6 +191,7 @@ def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airf
         assert (deferred.jobs, len(blocking.jobs)) == ([], 1)
     finally:
         start_again(airflow, "api-server")
+        execute(airflow, pause, False)
     # If the supervisor could not report the try's end, Airflow would wait five minutes for its heartbeat.
     execute(
         airflow,
@@ -238,8 +243,9 @@ def test_82_hours_outlast_their_dag_and_a_service_that_is_deleted_by_hand(scene,
 def test_82_hours_that_version_1_1_recorded_count_once(scene, airflow):
     task = scene("plain").release()
     assert task.ends() == "success"
+    began_at = str(time.time() - 7200)
     for _ in range(2):
-        airflow.run("tests.airflow_live.older_usage", task.run.dag_id, task.run.run_id, "job")
+        airflow.run("tests.airflow_live.older_usage", task.run.dag_id, task.run.run_id, "job", began_at)
         assert hours(airflow, "older") == pytest.approx(4)
         wait_for(lambda: task.run.xcom("job", "ipu_usage") is None, "the old records to be folded", every=1)
     airflow.api("DELETE", task.run.path)

@@ -41,7 +41,7 @@ def golden():
 
 def without(record, *keys):
     return {
-        key: without(value, *keys) if key == "outcome" and value else value
+        key: without(value, *keys) if key in ("outcome", "submitted") and value else value
         for key, value in record.items()
         if key not in keys
     }
@@ -59,7 +59,7 @@ def test_the_records_of_format_2_open_whole():
         (store.Manifests, xcoms[store.MANIFESTS_XCOM], {}),
     ]:
         opened = kind.model_validate_json(json.dumps(stored)).model_dump(mode="json")
-        assert contains(opened, without(stored, "usage", "is_stored_apart") | changed), kind
+        assert contains(opened, without(stored, "usage", "is_stored_apart", "result_in_log") | changed), kind
     assert contains(Outcome(**sample["outcome"]).model_dump(mode="json"), without(sample["outcome"], "is_stored_apart"))
     wait = waits.read_wait(json.dumps(sample["wait"]))
     assert contains(json.loads(wait.to_json()), sample["wait"] | {"format": 3})

@@ -32,7 +32,7 @@ def crash_once_at_step_25(step):
 
 
 def report(net, first_step):
-    weights = [net.layer.weight.tolist()] * int(os.environ.get("WORLD_SIZE", 1))
+    weights = [net.layer.weight.tolist()] * int(os.environ.get("PET_NNODES", 1))
     if len(weights) > 1:
         torch.distributed.all_gather_object(weights, weights[0])
     print("::ipu-result::" + json.dumps({"weights": weights, "first_step": first_step}))

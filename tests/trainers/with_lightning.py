@@ -1,6 +1,8 @@
+import sys
+
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from task import CHECKPOINTS, ROWS, Net, crash_once_at_step_25, report
 
 
@@ -26,6 +28,13 @@ class Module(lightning.LightningModule):
 
 
 module = Module()
-trainer = lightning.Trainer(max_epochs=4, callbacks=[ModelCheckpoint(CHECKPOINTS, save_last=True)], logger=False)
-trainer.fit(module, torch.utils.data.DataLoader(ROWS[: 40 * trainer.num_nodes], batch_size=4), torch.utils.data.DataLoader(ROWS[:28], batch_size=4), ckpt_path="last")
+# Where Rich is not installed, this bar is the default.
+bars = [TQDMProgressBar()] if "--without-rich" in sys.argv else []
+trainer = lightning.Trainer(max_epochs=4, callbacks=[ModelCheckpoint(CHECKPOINTS, save_last=True), *bars], logger=False)
+trainer.fit(
+    module,
+    torch.utils.data.DataLoader(ROWS[: 40 * trainer.num_nodes], batch_size=4),
+    torch.utils.data.DataLoader(ROWS[:28], batch_size=4),
+    ckpt_path="last",
+)
 report(module.net, module.first_step)

@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 from airflow_ipu.admin.usage import as_csv, report
 from airflow_ipu.lifecycle.job.history import Cursor, history_from
 from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.job.rules import diagnose
 from airflow_ipu.lifecycle.job.verdict import Pending, assess
 from airflow_ipu.lifecycle.logs.output import LogReader
 from airflow_ipu.lifecycle.progress import watchdog
@@ -19,7 +20,7 @@ from airflow_ipu.lifecycle.progress.metrics import MAX_POINTS, Metrics, numbers_
 from airflow_ipu.lifecycle.records.usage import JobUsage, Times, merged
 from airflow_ipu.lifecycle.records.usage_days import Day, counted
 from airflow_ipu.lifecycle.records.waits import ServiceReady
-from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.logs.task_log import TaskLog, tell_news
 from airflow_ipu.runtime.progress.monitor import Monitor
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import Progress, RunOptions
@@ -199,3 +200,15 @@ def test_an_old_bar_that_is_read_late_does_not_stand_in_for_a_fresh_read():
         for stamp in (model.stamp(11), ""):
             Monitor(wait, history, TaskLog(), print, print).see_output(pod, stamp, b"loading\rloading", ())
     assert isinstance(assess(job, history, wait, T0 + 1000), Pending)
+
+
+def test_a_crash_that_nothing_saw_is_told_in_order_and_ends_when_its_successor_began():
+    job, said = model.read_job(model.job({"restartCount": 1}, restartPolicy={"type": "OnFailure"})), []
+    history = history_from(job, [model.read_pod(model.pod("job-worker-0", "a", 0))], T0 + 1)
+    history.see_pod(model.read_pod(model.pod("job-worker-0", "b", 15)), job, T0 + 52)
+    history.see_absent("a", T0 + 52)
+    for cause in (None, diagnose(history.pods["a"], (), ())):
+        history.pods["a"].cause = cause
+        tell_news(TaskLog(said.append), history, Instances(job, history), model.wait())
+    assert said[-2:] == ["Pod job-worker-0 is gone, and nothing tells how it ended.", "Running, attempt 2 of 4"]
+    assert times_of(Instances(job, history), history, model.wait(), T0 + 52).split["redone"] == 15

@@ -43,6 +43,8 @@ def conclude(outcome: Outcome, reports: Iterable[str | None], batch: Batch) -> N
         outcome.failure = _failure(report, batch)
     else:
         outcome.results = [json.dumps(slot[0]) if slot else None for slot in report["slots"]]
+        outcome.failed_shards = report["slots"].count([])
+        outcome.tolerated = _failure(report, batch).message if outcome.failed_shards else ""
 
 
 def _is_report(value: Any, batch: Batch) -> bool:

@@ -12,7 +12,7 @@ from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES, ContainerStatus, JobStatus
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle.logs.transcript import Transcript
 from airflow_ipu.lifecycle.progress.activity import Activity
-from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Values
 from airflow_ipu.lifecycle.records.older_formats import role_in_format_1
 from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Moment
 from airflow_ipu.lifecycle.records.stored import Stored, compact_record, stored_as
@@ -95,6 +95,13 @@ class PodRun:
         return self.ended and self.exit_code == 0 and not self.cut_short
 
     @property
+    def worked_until(self) -> float | None:
+        """A status has whole seconds, which would make nothing of a short run."""
+        if self.ended_at is None or not self.succeeded:
+            return self.ended_at
+        return max(self.ended_at, min(self.activity.last_output_at, self.ended_at + 1), (self.started_at or 0) + 0.5)
+
+    @property
     def is_stuck(self) -> bool:
         """It cannot start until someone mends its image, a Secret or a volume."""
         cannot_mount = self.obstacle is not None and self.obstacle.reason == "FailedMount"
@@ -121,6 +128,11 @@ class ProgressSummary(Stored):
     # When it should reach the total, at the pace of its newest attempt.
     due_at: float | None = None
     silent_since: float | None = None
+    # The time of its last report, if the next is overdue. There is then no `due_at`.
+    overdue_since: float | None = None
+    # More epochs may follow the total.
+    is_open_ended: bool = False
+    metrics: Values = {}
 
 
 class History(Stored):
@@ -142,6 +154,9 @@ class History(Stored):
     # The step at which the job is done, if the task gave one.
     total: float | None = None
     pattern_is_too_slow: bool = False
+    # The metrics come from the trainers' readers, and not from a pattern or a mark.
+    is_read_unasked: bool = False
+    overdue_since: float | None = None
     # Set once the job has been silent for long enough to say so.
     silent_since: float | None = None
     # As of the last change. It is stored in the job's usage record, and not here.
@@ -155,13 +170,26 @@ class History(Stored):
     @property
     def progress(self) -> ProgressSummary:
         last = self.metrics.last if self.metrics else {}
-        step = last.get(STEP)
-        total = self.total or last.get(TOTAL)
-        due_at = None
+        summary = ProgressSummary(uid=self.uid, step=last.get(STEP), total=self.total or last.get(TOTAL), metrics=last)
+        summary.silent_since = self.silent_since
+        summary.overdue_since = self.overdue_since
+        activity = self.busiest
+        if activity and self.is_read_unasked and not self.total:
+            summary.is_open_ended = activity.training.is_open_ended
+        if activity and summary.total and not (summary.is_open_ended or self.overdue_since):
+            summary.due_at = activity.reaches(summary.total)
+        return summary
+
+    @property
+    def busiest(self) -> Activity | None:
+        """Of the pods that run, that which reports most."""
         running = (pod.activity for pod in self.pods.values() if not pod.ended)
-        if total and (activity := max(running, key=lambda each: each.advances, default=None)):
-            due_at = activity.reaches(total)
-        return ProgressSummary(uid=self.uid, step=step, total=total, due_at=due_at, silent_since=self.silent_since)
+        return max(running, key=lambda each: each.advances, default=None)
+
+    def has_reached_total(self, step: float | None) -> bool:
+        """What follows, such as an evaluation and a save, reports no steps."""
+        total = self.total or (self.metrics.last.get(TOTAL) if self.metrics else None)
+        return bool(total and step is not None and step >= total)
 
     def see_job(self, job: JobStatus, now: float) -> None:
         self.uid = job.uid
@@ -183,6 +211,7 @@ class History(Stored):
             self.pods[pod.uid] = PodRun(
                 name=pod.name, uid=pod.uid, created_at=pod.created_at, instance=instance, worker=worker, decides=decides
             )
+            self._bound_vanished_pods()
         run = self.pods[pod.uid]
         run.node = pod.node or run.node
         run.scheduled_at = run.scheduled_at or pod.scheduled_at
@@ -255,6 +284,16 @@ class History(Stored):
             run.ended_at = run.stop_asked_at or now
             run.reason = "" if run.cut_short else "Vanished"
             run.noticed_at = run.noticed_at or now
+            self._bound_vanished_pods()
+
+    def _bound_vanished_pods(self) -> None:
+        """A pod had ended by the time that its successor was made."""
+        for run in (run for run in self.pods.values() if run.vanished and run.ended_at):
+            same_role = (
+                each for each in self.pods.values() if (each.instance, each.worker) == (run.instance, run.worker)
+            )
+            later = [each.created_at for each in same_role if each.created_at > run.created_at]
+            run.ended_at = min([run.ended_at or 0, *later]) if run.instance is not None else run.ended_at
 
     def see_time(self, now: float) -> None:
         for run in self.pods.values():

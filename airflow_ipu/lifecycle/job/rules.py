@@ -54,14 +54,13 @@ def diagnose(
         detail += f". {'It' if crash.rank is None else f'Rank {crash.rank}'} raised {crash.exception.rstrip('.')}"
     elif rule and rule.action == "fail" and rule.exit_codes and tail:
         detail += f". Its last line is {tail[-1][:200]!r}"
+    advice = rule.advice if rule and not pod.vanished else ""
     was_rejected = (
         pod.cut_short and bool(pod.reason) and not (pod.started_at or pod.stop_asked_at or pod.reason in STARTING)
     )
     return Failure(
         code="job_failed",
-        message=" ".join(
-            filter(None, (f"Pod {pod.name}{which} {what}{detail}.", rule.advice if rule else "", *warnings))
-        ),
+        message=" ".join(filter(None, (f"Pod {pod.name}{which} {what}{detail}.", advice, *warnings))),
         action=rule.action if rule else "retry",
         pod=pod.name,
         exit_code=pod.exit_code,

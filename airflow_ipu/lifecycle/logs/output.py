@@ -60,6 +60,16 @@ class LogReader:
         if match and not self._is_replayed(stamp := _stamp_in(match)):
             self._on_output("" if self.cursor.unfinished else stamp, self._take_new(self._partial, match.end()))
 
+    def skim(self, chunk: bytes) -> tuple[bytes, int]:
+        """The chunk less the lines that lie wholly within it, unless one has a mark; and how many those are."""
+        first = chunk.find(b"\n")
+        last = chunk.rfind(b"\n")
+        if self._replaying or first == last or b"::ipu-result::" in chunk or b"::ipu-ending::" in chunk:
+            return chunk, 0
+        at = chunk.rfind(marks.PROGRESS.encode(), first, last)
+        kept = chunk[chunk.rfind(b"\n", 0, at) : chunk.find(b"\n", at)] if at >= 0 else b""
+        return chunk[:first] + kept + chunk[last:], chunk.count(b"\n") - 1 - bool(kept)
+
     def flush(self) -> Iterator[bytes]:
         """The line in hand. Call it at the end only if the container has ended, since a cut line comes again whole."""
         line = bytes(self._partial)
@@ -156,8 +166,15 @@ def readable(line: bytes, secrets: Sequence[str]) -> str:
     # A progress bar redraws its line with \r; a terminal would show the last drawing.
     text = masked(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"), secrets)
     if len(text) > MAX_SHOWN:
+        text = as_text(text).rstrip(" ")
+    if len(text) > MAX_SHOWN:
         text = f"{text[:MAX_SHOWN]} [line cut at {MAX_SHOWN} characters]"
     return as_text(text)
+
+
+def is_drawn_over(line: bytes) -> bool:
+    """A bar has moved the cursor back up, so a terminal would not keep this line."""
+    return line.rstrip(b"\r").endswith(b"\x1b[A")
 
 
 def as_text(text: str) -> str:

@@ -68,7 +68,7 @@ def end_of(instances: Instances) -> float | None:
     )
     if instances.running or not instances or is_to_come:
         return None
-    return max(pod.ended_at or 0 for pod in instances.deciding)
+    return max(pod.worked_until or 0 for pod in instances.deciding)
 
 
 def times_of(
@@ -154,7 +154,7 @@ class _Clock:
     def _spend_on_attempt(
         self, pods: list[PodRun], activity: Activity, warming_up: Part, best_step: float | None
     ) -> None:
-        ended_at = max(pod.ended_at or self.end for pod in pods)
+        ended_at = max(pod.worked_until or self.end for pod in pods)
         succeeded = all(pod.succeeded for pod in pods)
         has_failed = not succeeded and (
             self.failure is not None or any(pod.ended and not pod.succeeded for pod in pods)
@@ -183,6 +183,9 @@ class _Clock:
             and last_output_at <= self.history.silent_since
         ):
             self.spend(rest, last_output_at)
+            rest = "stalled"
+        elif self.history.overdue_since and not has_failed and not any(pod.ended for pod in pods):
+            self.spend(rest, max(pod.activity.output_at_advance for pod in pods))
             rest = "stalled"
         self.spend(rest, ended_at)
 

@@ -17,7 +17,12 @@ TOTAL = "total"
 MAX_METRICS = 32
 MAX_NAME = 64
 MAX_POINTS = 200
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+_SURROUNDED = re.compile(
+    r"(?:[\w.]+[(\[]+|[^\w.+-]*)"
+    r"([-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
+    r"(?![kmg]\b|(?<=[nf])\w)(?:\D*|, \D.*)",
+    re.I,
+)
 
 # None stands for NaN and the infinities, which JSON lacks.
 Values = dict[str, int | float | None]
@@ -33,9 +38,18 @@ def numbers_in(fields: Mapping[str, object]) -> Values:
     values: Values = {}
     for name, given in sorted(fields.items(), key=_is_dispensable):
         if len(name) <= MAX_NAME and len(values) < MAX_METRICS and (number := _number(given)) is not None:
-            is_whole = number.is_integer() and abs(number) < 2**53
-            values[name] = int(number) if is_whole else number if math.isfinite(number) else None
+            values[name] = _as_value(number)
     return values
+
+
+def number_in(digits: str) -> int | float | None:
+    return _as_value(float(digits))
+
+
+def _as_value(number: float) -> int | float | None:
+    if number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number if math.isfinite(number) else None
 
 
 def _is_dispensable(metric: tuple[str, object]) -> bool:
@@ -47,14 +61,12 @@ def _bounded(values: Values) -> Values:
 
 
 def _number(given: object) -> float | None:
-    if isinstance(given, str):
-        # A pattern such as \S+ also takes what follows a number in a sentence.
-        text = given.strip().rstrip(",;:%)].")
-        given = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
     if isinstance(given, str | int | float) and not isinstance(given, bool):
         with contextlib.suppress(ValueError, OverflowError):
             return float(given)
-    return None
+    # A pattern such as \S+ also takes what is around a number.
+    found = _SURROUNDED.fullmatch(given[:100].strip()) if isinstance(given, str) else None
+    return float(found[1].replace(",", "")) if found else None
 
 
 def marked_values(line: str) -> list[Values]:

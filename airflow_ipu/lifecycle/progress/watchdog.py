@@ -48,7 +48,7 @@ def countdowns(instances: Instances, history: History, wait: RunWait) -> Iterato
         activities = [pod.activity for pod in instance.deciding]
         since = max(_started_at(instance), *(each.advanced_at for each in activities))
         last = max((each.last for each in activities if each.last), key=lambda last: last.at, default=None)
-        if progress and last and (limit := progress.stall_after):
+        if progress and last and (limit := progress.stall_after) and not history.has_reached_total(last.step):
             where = "reported no progress" if last.step is None else f"been at step {last.step:.15g}"
             stood_still_until = max(each.output_at_advance for each in activities) + limit
             is_shown = all(pod.activity.last_line_at >= stood_still_until for pod in pods)
@@ -56,6 +56,14 @@ def countdowns(instances: Instances, history: History, wait: RunWait) -> Iterato
         elif progress and not last and (limit := progress.start_within):
             complaint = f"has reported no progress in its first {limit:g} s (progress.start_within)"
             yield Countdown(pods, since + limit, complaint)
+
+
+def overdue_at(history: History) -> float | None:
+    """After this, no time left is estimated. It is no limit, and stops nothing."""
+    activity = history.busiest
+    if activity is None or activity.last is None or history.has_reached_total(activity.last.step):
+        return None
+    return activity.overdue_at
 
 
 def notice(instances: Instances, wait: RunWait) -> Countdown | None:

@@ -5,7 +5,7 @@ Every triggerer and blocking worker works it out alike, so the queue needs no da
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.queue.tickets import Request, Ticket
 from airflow_ipu.lifecycle.task.ownership import RETAINED_FOR
-from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL
+from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, owner_of
 
 # A waiter that has been asked for a sign of life is passed over after this long. A triggerer's failover is shorter.
 ANSWER_SECONDS = 40
@@ -41,6 +41,33 @@ class Turn(Enum):
     # It needs IPUs that are held with no end in sight, so others go ahead.
     BLOCKED = auto()
     ABSENT = auto()
+    # For a page, while the proxy gives no counts.
+    UNKNOWN = auto()
+
+
+# Whether the reader may know of a job.
+MaySee = Callable[[JobStatus], bool]
+
+
+class Blockers(NamedTuple):
+    """What holds IPUs with no end in sight."""
+
+    # The largest first.
+    jobs: tuple[JobStatus, ...] = ()
+    # In words.
+    others: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> object:
+        return [job.uid for job in self.jobs], self.others
+
+    def in_words(self, may_see: MaySee) -> str:
+        names = list(dict.fromkeys(name_of(job, may_see) for job in self.jobs))
+        words = [*names[:JOBS_NAMED], *["more"] * (len(names) > JOBS_NAMED), *self.others]
+        return " and ".join(words) or "nobody: the cluster has too few"
+
+
+NO_BLOCKERS = Blockers()
 
 
 @dataclass(frozen=True)
@@ -51,17 +78,38 @@ class Place:
     turn: Turn
     # It would start, but for the tickets ahead of it.
     would_fit: bool = False
-    blocked_by: str = ""
+    blocked_by: Blockers = NO_BLOCKERS
 
     @property
     def reason(self) -> str:
+        """For the task's own log."""
+        return self.reason_for(of_same_dag(self.ticket.as_job))
+
+    def reason_for(self, may_see: MaySee) -> str:
+        if self.turn is Turn.BLOCKED:
+            return f"It needs IPUs that are held by {self.blocked_by.in_words(may_see)}, so smaller jobs go ahead"
         return {
             Turn.NOW: "Its turn has come",
             Turn.NEXT: "It is next, once enough IPUs are free",
             Turn.LATER: "Others are ahead of it",
-            Turn.BLOCKED: f"It needs IPUs that are held by {self.blocked_by}, so smaller jobs go ahead",
             Turn.ABSENT: "Its task does not answer, so it is passed over",
+            Turn.UNKNOWN: "Its turn cannot be told while the free IPUs are unknown",
         }[self.turn]
+
+
+def of_same_dag(own: JobStatus) -> MaySee:
+    """All that every reader of a task's log is sure to be allowed."""
+
+    def dag_of(job: JobStatus) -> tuple[str, str] | None:
+        owner = owner_of(job.metadata)
+        return (owner.installation, owner.dag_id) if owner else None
+
+    return lambda job: dag_of(job) == dag_of(own)
+
+
+def name_of(job: JobStatus, may_see: MaySee) -> str:
+    what = "finished job" if not _is_live(job) else "service" if SERVICE_LABEL in job.metadata else "job"
+    return f"the {what} {job.name}" if may_see(job) else f"a {what} that you may not see"
 
 
 def places(tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Counts, now: float) -> list[Place]:
@@ -87,7 +135,9 @@ def places(tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Cou
             turn = Turn.LATER if is_reserved else Turn.NEXT
             is_reserved = True
         would_fit = turn in (Turn.NEXT, Turn.LATER) and needed <= holders.free
-        found.append(Place(ticket, position, turn, would_fit, holders.in_words if turn is Turn.BLOCKED else ""))
+        found.append(
+            Place(ticket, position, turn, would_fit, holders.blockers if turn is Turn.BLOCKED else NO_BLOCKERS)
+        )
     return found
 
 
@@ -133,15 +183,9 @@ class _Holders:
         promised = sum(_size(job) for job in started if _size(job) <= counts.total - self.endless)
         self.free = counts.total - elsewhere - max(used_here, running + still_held + promised)
 
-        names = [f"{_what(job)} {job.name}" for job in sorted(endless, key=_size, reverse=True) if _size(job)]
-        words = names[:JOBS_NAMED]
-        if len(names) > JOBS_NAMED:
-            words.append("more")
-        if elsewhere:
-            words.append("jobs in other namespaces")
-        if counts.leaked:
-            words.append("partitions that have no job")
-        self.in_words = " and ".join(words) or "nobody: the cluster has too few"
+        others = {"jobs in other namespaces": elsewhere, "partitions that have no job": counts.leaked}
+        largest_first = sorted(filter(_size, endless), key=_size, reverse=True)
+        self.blockers = Blockers(tuple(largest_first), tuple(words for words, ipus in others.items() if ipus))
 
 
 def _size(job: JobStatus) -> int:
@@ -163,7 +207,3 @@ def _has_no_end(job: JobStatus, now: float) -> bool:
     is_left = not _is_live(job) and OWNER_ANNOTATION not in job.metadata
     is_retained = job.metadata.get(RETAINED_ANNOTATION) in RETAINED_FOR
     return is_left or is_retained or SERVICE_LABEL in job.metadata or job.policy.type == "Always"
-
-
-def _what(job: JobStatus) -> str:
-    return "the finished job" if not _is_live(job) else "the service" if SERVICE_LABEL in job.metadata else "the job"

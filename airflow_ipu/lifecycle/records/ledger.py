@@ -69,6 +69,8 @@ class Ledger(Stored):
     bad_nodes: list[str] = []
     restarts: int = 0
     ipu_seconds: float = 0
+    # Of its runs before it was last cleared, where Airflow has kept their ledgers.
+    ipu_seconds_before_clear: float = 0
     totals: Totals = Field(default_factory=Totals)
     # Of the jobs that it has made or followed, which name their usage records. A retry keeps these.
     job_uids: list[str] = []
@@ -121,7 +123,9 @@ def begin_try(
     # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
     fresh.submissions = saved.submissions
     fresh.ticket_for = saved.ticket_for and saved.ticket_for.with_uid(None)
+    fresh.ipu_seconds_before_clear = saved.ipu_seconds_before_clear
     if not is_retry:
+        fresh.ipu_seconds_before_clear += saved.ipu_seconds
         return fresh
     kept = {name: getattr(saved, name) for name in KEPT_BY_A_RETRY}
     return fresh.model_copy(update=kept | {"restarts": saved.restarts + bool(saved.ipu_seconds)})

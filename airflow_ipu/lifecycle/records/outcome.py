@@ -98,6 +98,9 @@ class Outcome(Stored):
     results: list[str | None] = []
     # False for a success that rests on the controller's status, since some pods were removed unseen.
     seen_to_end: bool = True
+    # The shards that were allowed to fail: how many, and which and why.
+    failed_shards: int = 0
+    tolerated: str = ""
     # The controller's restarts, and how many of those the program was not to blame for.
     restarts: int = 0
     infra_restarts: int = 0

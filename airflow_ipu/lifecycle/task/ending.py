@@ -65,7 +65,9 @@ def _conclude(step: Step, outcome: Outcome, failure: Failure | None) -> None:
     step.ledger.outcome = outcome.model_copy(
         update={"failure": failure, "timeline": [], "metrics": None, "usage": None}
     )
-    if failure is None:
+    if failure is None and outcome.tolerated:
+        step.tell("done", f"Done, but {outcome.tolerated}", outcome.ended_at)
+    elif failure is None:
         step.tell("done", "Every instance is ready" if step.plan.serving else "Done", outcome.ended_at)
     elif failure.action == "skip":
         step.tell("done", f"Skipped by a failure rule: {failure.message}", outcome.ended_at)
@@ -129,6 +131,8 @@ def release(step: Step, found: actions.Found) -> Action | None:
 
 
 def delete_displaced(step: Step, released: actions.Released) -> None:
+    if step.plan.purpose is Purpose.DETACH:
+        step.tell("submitted", "The task does not wait, so the job goes on without it")
     step.ledger.phase = "deleting"
     step.ledger.url = released.url
     step.ledger.to_delete = step.ledger.to_delete + released.displaced

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from airflow_ipu.runtime.pacing import Pace
@@ -18,6 +18,8 @@ HOLD_SECONDS = 1
 # So many lines in that time still get a record each, while the triggerer is not busy.
 FEW_LINES = 5
 RECORD_CHARACTERS = 32 * 1024
+# Of the records that wait while their job is deleted, so many of the first are kept, and so many of the last.
+BACKLOG_RECORDS = 64
 
 
 def joined(lines: Iterable[str]) -> Iterator[str]:
@@ -41,6 +43,10 @@ class Batcher:
         self._size = 0
         self._pause = 0.0
         self._task: asyncio.Task[None] | None = None
+        self._first_waiting = deque[str]()
+        self._last_waiting = deque[str]()
+        self._lines_dropped = 0
+        self._catching_up: asyncio.Task[None] | None = None
         # Lines that an earlier triggerer logged after its last save, which are about to be read again.
         self.logged_already: Counter[str] | None = None
 
@@ -57,7 +63,7 @@ class Batcher:
         self._size += len(line) + 1
         if self._size >= RECORD_CHARACTERS:
             self.flush()
-            self._pause = FULL_RECORDS.take()
+            self._pause = HOLD_SECONDS if self._catching_up else FULL_RECORDS.take()
         elif self._task is None:
             self._task = asyncio.create_task(self._flush_in_turn())
 
@@ -77,15 +83,32 @@ class Batcher:
         self._pause = 0
         return pause
 
+    def hurry(self) -> None:
+        """From now until it has caught up, records wait here, so that the job does not."""
+        self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
+
+    async def _catch_up(self) -> None:
+        await asyncio.sleep(HOLD_SECONDS)
+        while self._first_waiting or self._last_waiting:
+            if self._lines_dropped and not self._first_waiting:
+                self._write_now(f"Warning: {self._lines_dropped:,} lines are left out here, since they came too fast")
+                self._lines_dropped = 0
+            record = (self._first_waiting or self._last_waiting).popleft()
+            self._write_now(record)
+            await asyncio.sleep(FULL_RECORDS.take() if len(record) >= RECORD_CHARACTERS else 0)
+        self._catching_up = None
+
     async def drain(self) -> None:
         """Airflow closes a trigger's log as soon as it ends, and drops the records that it has not yet taken in."""
         self.flush()
+        if self._catching_up:
+            await self._catching_up
         await asyncio.sleep(UNREAD.backlog)
 
     def close(self) -> None:
         self.flush()
-        if self._task:
-            self._task.cancel()
+        for task in filter(None, (self._task, self._catching_up)):
+            task.cancel()
 
     async def _flush_in_turn(self) -> None:
         while self._held:
@@ -98,6 +121,16 @@ class Batcher:
         self._task = None
 
     def _write(self, record: str) -> None:
+        if self._catching_up is None:
+            self._write_now(record)
+        elif len(self._first_waiting) < BACKLOG_RECORDS and not self._last_waiting:
+            self._first_waiting.append(record)
+        else:
+            self._last_waiting.append(record)
+            if len(self._last_waiting) > BACKLOG_RECORDS:
+                self._lines_dropped += self._last_waiting.popleft().count("\n") + 1
+
+    def _write_now(self, record: str) -> None:
         self._write_record(record)
         if UNREAD.backlog < MOST_UNREAD_SECONDS:
             UNREAD.take(1 + len(record) // 1024)

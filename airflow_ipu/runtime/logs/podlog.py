@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
 
 from airflow_ipu.kinds.objects import seconds
@@ -19,6 +20,7 @@ from airflow_ipu.lifecycle.logs.output import (
     LogReader,
     RankResult,
     ending_in,
+    is_drawn_over,
     readable,
     results_in,
     since_time,
@@ -39,6 +41,11 @@ LAST_READ_SECONDS = 15
 UNREAD_SECONDS = 10
 # The longest that a flood of lines may hold the event loop.
 TIME_SLICE = 0.005
+# A pod that has ended holds its devices until its log has been read. After so long, only its marks and its end are.
+SKIM_AFTER_SECONDS = 3
+WHOLE_END_BYTES = 64 * 1024
+# A bar that ends its lines is shown this often.
+BAR_SECONDS = 30
 
 
 class PodLog:
@@ -68,6 +75,9 @@ class PodLog:
         self._warned = False
         self._ranks = RankLines()
         self._tracebacks = Tracebacks()
+        self._skim_from = math.inf
+        self._lines_skipped = 0
+        self._bar_shown_at = time.monotonic()
         self._result = pod.logged_result
         # Since when no stream has been open.
         self._unread_since = (pod.started_at or time.time()) if self._from_start else 0
@@ -103,6 +113,9 @@ class PodLog:
     async def finish(self) -> None:
         """Reads what is left of an ended pod's log."""
         chunks = -1
+        # A rule may match any line.
+        if self._pod.ended and not (self._monitor and self._monitor.has_rules):
+            self._skim_from = time.monotonic() + SKIM_AFTER_SECONDS
         while self._task and not self._task.done() and chunks != self._chunks:
             chunks = self._chunks
             await asyncio.wait([self._task], timeout=1)
@@ -123,6 +136,10 @@ class PodLog:
         for line in self._ranks.flush():
             self._take_line(line)
         self._pod.logged_result = self._result
+        if self._lines_skipped and self._show:
+            self._log.say(
+                f"Warning: {self._lines_skipped:,} lines of pod {self._pod.name} are left out, to free its devices"
+            )
         if self._must_rescan and self._pod.succeeded:
             await self._rescan()
         self._pod.log_read = True
@@ -179,8 +196,7 @@ class PodLog:
             was_unread = time.time() - self._unread_since > UNREAD_SECONDS
             last_stamp = cursor.stamp
             try:
-                async for chunk in content.gathered(65536) if follow else content.iter_chunked(65536):
-                    self._chunks += 1
+                async for chunk in self._skimmed(content.gathered(65536) if follow else content.iter_chunked(65536)):
                     await self._take(self._reader.feed(chunk))
                     if was_unread and self._reader.first_stamp:
                         was_unread = False
@@ -189,6 +205,22 @@ class PodLog:
                     self._check_for_gap(last_stamp, None)
             finally:
                 self._unread_since = time.time()
+
+    async def _skimmed(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        held = deque[bytes]()
+        async for chunk in chunks:
+            self._chunks += 1
+            if time.monotonic() < self._skim_from:
+                yield chunk
+                continue
+            held.append(chunk)
+            while sum(map(len, held)) - len(held[0]) >= WHOLE_END_BYTES:
+                oldest = held.popleft()
+                kept, skipped = (oldest, 0) if self._ranks.holds_a_result else self._reader.skim(oldest)
+                self._lines_skipped += skipped
+                yield kept
+        for chunk in held:
+            yield chunk
 
     def _check_for_gap(self, last_read: str, first_served: str | None) -> None:
         """A kubelet serves only the newest file of a log that it has rotated, and does not say that it has."""
@@ -234,7 +266,10 @@ class PodLog:
                 async with self._client.bulk_work:
                     more = self._take_slice(lines)
                     await asyncio.sleep(0)
-                if pause := self._log.take_pause():
+                pause = self._log.take_pause()
+                if pause and self._pod.ended:
+                    self._log.hurry()
+                elif pause:
                     await asyncio.sleep(pause)
         finally:
             self._is_busy = False
@@ -258,10 +293,14 @@ class PodLog:
         if self._monitor and (ending := ending_in(line, self._pod, self._secrets)):
             self._monitor.raise_alarm(self._pod, ending)
         text = readable(line, self._secrets)
-        self._tail.append(text[:TAIL_WIDTH])
-        self._tracebacks.feed(self._tail[-1])
         if self._monitor:
             self._monitor.see_line(self._pod, text)
+        if is_drawn_over(line):
+            if "|" not in text or time.monotonic() < self._bar_shown_at + BAR_SECONDS:
+                return
+            self._bar_shown_at = time.monotonic()
+        self._tail.append(text[:TAIL_WIDTH])
+        self._tracebacks.feed(self._tail[-1])
         if self._show:
             self._show(text)
 

@@ -27,6 +27,8 @@ class TaskLog:
     show: Callable[[str], None] | None = None
     flush: Callable[[], None] = lambda: None
     take_pause: Callable[[], float] = lambda: 0
+    # A pod has ended, so its lines come faster than they can be written. `drain` waits for them.
+    hurry: Callable[[], None] = lambda: None
     drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
 
     def tell(self, timeline: list[Moment], stage: Stage, text: str, at: float | None = None) -> None:
@@ -54,7 +56,12 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
         if pod.cause and not pod.preempted and (is_alone or _is_at_fault(pod, instances)):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
-    if newest and (newest.started_at or newest.exit_code is not None) and f"{newest.uid} began" not in history.told:
+    # An earlier attempt's end is told first, once its log has been read.
+    is_next = not any(
+        _awaits_diagnosis(pod) and pod.created_at < newest.created_at for pod in history.pods.values() if newest
+    )
+    has_begun = newest and (newest.started_at or newest.exit_code is not None)
+    if newest and has_begun and is_next and f"{newest.uid} began" not in history.told:
         history.told.append(f"{newest.uid} began")
         # Once it has failed, the controller's count may already include the attempt to come.
         has_failed = newest.ended and not newest.succeeded
@@ -65,6 +72,10 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
         number = earlier + history.restarts + 1
         allowed = max(allowed or instances.job.policy.limit + 1, number)
         once(f"attempt {number}", "running", f"Running, attempt {number} of {allowed}", newest.started_at)
+
+
+def _awaits_diagnosis(pod: PodRun) -> bool:
+    return pod.ended and not (pod.succeeded or pod.cause or pod.preempted)
 
 
 def _is_at_fault(worker: PodRun, instances: Instances) -> bool:

@@ -39,9 +39,21 @@ class LogChecker:
     def next_check(self, job: JobStatus) -> float:
         notice = watchdog.notice(Instances(job, self.history), self.wait)
         self._tell(notice if notice and notice.has_run_out(time.time()) else None)
+        next_report_by = self._note_if_overdue()
         if self._overdue(job):
             return time.time() + self._pause
-        return notice.due_at if notice and not self.history.silent_since else math.inf
+        return min(notice.due_at if notice and not self.history.silent_since else math.inf, next_report_by)
+
+    def _note_if_overdue(self) -> float:
+        """Returns when to look again."""
+        history = self.history
+        overdue_at = (watchdog.is_watched(self.wait) and watchdog.overdue_at(history)) or math.inf
+        since = history.busiest.output_at_advance if history.busiest and time.time() >= overdue_at else None
+        if since != history.overdue_since:
+            history.overdue_since = since
+            self.on_change()
+            self.log.on_news()
+        return math.inf if since else overdue_at
 
     def _overdue(self, job: JobStatus) -> list[PodLog]:
         instances = Instances(job, self.history)

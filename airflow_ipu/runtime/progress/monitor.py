@@ -11,14 +11,17 @@ from airflow_ipu.lifecycle.job.history import History, PodRun
 from airflow_ipu.lifecycle.job.rules import MPI_TAG
 from airflow_ipu.lifecycle.logs.output import readable
 from airflow_ipu.lifecycle.logs.patterns import PatternTooSlow, search
+from airflow_ipu.lifecycle.progress import watchdog
 from airflow_ipu.lifecycle.progress.metrics import (
     STEP,
+    TOTAL,
     Metrics,
     Values,
     highest,
     marked_values,
     numbers_in,
 )
+from airflow_ipu.lifecycle.progress.training import Reading, Sign, Training
 from airflow_ipu.lifecycle.records.outcome import Failure
 from airflow_ipu.lifecycle.records.waits import RunWait
 from airflow_ipu.runtime.logs.task_log import TaskLog
@@ -55,7 +58,16 @@ class Monitor:
         self._slow_seconds = defaultdict[str, float](float)
         self._given_up: set[str] = set()
         self._has_warned = False
-        self._lines_without_report = 0
+        self._lines = 0
+        self._is_a_run = watchdog.is_watched(wait) and not self._is_batch
+        # The watchdog rests there, and must hear if the job goes on.
+        self._is_at_total = True
+        # By group: the first text that it matched which was no number.
+        self._not_numbers: dict[str, str] = {}
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self._rules)
 
     def see_output(self, pod: PodRun, stamp: str, text: bytes, secrets: Sequence[str]) -> None:
         """Any new bytes. A line's last drawing is left to `see_line`, since MPI may have split it."""
@@ -70,25 +82,22 @@ class Monitor:
         activity.last_line_at = at if stamp else activity.last_line_at
         if self._history.silent_since:
             self._wake()
-        if is_bar and (self._pattern or self._rules or PROGRESS_MARK.encode() in text):
-            drawings = [each for each in text.split(b"\r")[:-1] if each]
+        if is_bar:
+            drawings = [each for each in text.split(b"\r")[:-1] if each.strip()]
             stride = len(drawings) // DRAWINGS_READ + 1
-            for to_come, drawing in zip(range(len(drawings))[::-1], drawings, strict=True):
-                if to_come % stride == 0 or PROGRESS_MARK.encode() in drawing:
-                    self.see_line(pod, readable(drawing, secrets))
+            for index, drawing in enumerate(drawings):
+                # The first may open a bar.
+                if index == 0 or (len(drawings) - 1 - index) % stride == 0 or PROGRESS_MARK.encode() in drawing:
+                    self.see_line(pod, readable(drawing, secrets), is_whole=False)
 
-    def see_line(self, pod: PodRun, line: str) -> None:
-        if not (self._pattern or self._rules or PROGRESS_MARK in line):
-            return
+    def see_line(self, pod: PodRun, line: str, is_whole: bool = True) -> None:
         tag = MPI_TAG.match(line)
-        text = MPI_TAG.sub("", line)
-        reports = list(filter(None, self._values_in(text)))
-        for values in reports:
-            self._report(pod, tag[0].partition("<")[0] if tag else "", values)
-        if self._history.metrics is None:
-            self._lines_without_report += 1
-            if self._lines_without_report == LINES_BEFORE_DOUBT:
-                self.warn_if_never_matched()
+        text = MPI_TAG.sub("", line) if tag else line
+        rank = tag[0].partition("<")[0] if tag else ""
+        self._read(pod, rank, text, is_whole)
+        self._lines += 1
+        if self._lines == LINES_BEFORE_DOUBT:
+            self.warn_if_never_matched()
         for rule in () if pod.activity.alarm else self._rules:
             if self._search(rule.log_pattern or "", text) is not None:
                 message = f"Pod {pod.name} printed a line that a failure rule matches: {text[:500]!r}. {rule.advice}"
@@ -104,7 +113,15 @@ class Monitor:
 
     def warn_if_never_matched(self) -> None:
         history = self._history
-        if not self._pattern or history.metrics or history.pattern_is_too_slow or "no match" in history.told:
+        for name, found in self._not_numbers.items():
+            if not (history.metrics and name in history.metrics.last) and f"no number {name}" not in history.told:
+                history.told.append(f"no number {name}")
+                text = (
+                    f"Warning: the progress pattern's group {name} has never given a number. It matched {found!r:.100}"
+                )
+                self._log.tell(history.timeline, "running", text)
+        has_matched = history.metrics or self._not_numbers
+        if not self._pattern or has_matched or history.pattern_is_too_slow or "no match" in history.told:
             return
         history.told.append("no match")
         text = (
@@ -113,28 +130,86 @@ class Monitor:
         )
         self._log.tell(history.timeline, "running", text)
 
-    def _values_in(self, text: str) -> list[Values]:
+    def _read(self, pod: PodRun, rank: str, text: str, is_whole: bool) -> None:
+        """A mark comes first, then the pattern, and the trainers' readers only where the job has neither."""
+        history = self._history
+        activity = pod.activity
+        if reports := self._marked(text):
+            self._forget_what_was_read_unasked()
+            for values in reports:
+                self._report(pod, rank, values)
+            return
+        is_unasked = self._is_a_run and not self._pattern and (history.metrics is None or history.is_read_unasked)
+        # Ranks print alike, and their bars would cut into each other's.
+        is_read = (is_unasked or self._pattern) and (rank.endswith(",0]") or not rank)
+        reading = activity.training.read(text, activity.last_output_at, is_whole) if is_read else Reading(Sign.NOTHING)
+        if reading.has_moved and activity.last:
+            self._see_life(pod)
+        if self._pattern:
+            self._report(
+                pod, rank, self._matched(self._pattern, text, reading, activity.training), reading.sign is Sign.OPENING
+            )
+        elif is_unasked and reading.values:
+            history.is_read_unasked = True
+            if first_move := activity.training.first_move:
+                activity.training.first_move = None
+                activity.see_report(rank, first_move[1], first_move[0], time.time())
+            is_early = reading.sign is Sign.OPENING or not (activity.last or STEP in reading.values)
+            self._report(pod, rank, reading.values, is_early)
+
+    def _marked(self, text: str) -> list[Values]:
         try:
-            if reports := marked_values(text):
-                return reports
+            return marked_values(text) if PROGRESS_MARK in text else []
         except ValueError as error:
             if not self._has_warned:
                 self._has_warned = True
                 self._log.say(f"Warning: {PROGRESS_MARK} must be followed by a JSON object, but {error}")
             return []
-        groups = self._search(self._pattern, text) if self._pattern else None
-        return [numbers_in(groups)] if groups else []
 
-    def _report(self, pod: PodRun, rank: str, values: Values) -> None:
-        activity = pod.activity
-        is_first = pod.activity.last is None
+    def _forget_what_was_read_unasked(self) -> None:
+        if self._history.is_read_unasked:
+            self._history.is_read_unasked = False
+            self._history.metrics = None
+            for pod in self._history.pods.values():
+                pod.activity.forget_steps()
+
+    def _matched(self, pattern: str, text: str, reading: Reading, training: Training) -> Values:
+        groups = self._search(pattern, text) or {}
+        values = numbers_in(groups)
+        for name in groups.keys() - values.keys():
+            if groups[name] is not None:
+                self._not_numbers.setdefault(name, groups[name] or "")
+        if reading.sign is Sign.OTHER_BAR and not reading.values and (training.source or training.outer):
+            return {name: value for name, value in values.items() if name not in (STEP, TOTAL)}
+        return values
+
+    def _report(self, pod: PodRun, rank: str, values: Values, is_early: bool = False) -> None:
+        """One that `is_early` is shown, but does not end the job's start."""
         if self._is_batch:
             values = self._with_shards_as_step(values)
-        activity.see_report(rank, values.get(STEP), activity.last_output_at, time.time())
-        self._history.metrics = self._history.metrics or Metrics()
-        self._history.metrics.add(activity.last_output_at, values)
+        if not values:
+            return
+        activity = pod.activity
+        metrics = self._history.metrics = self._history.metrics or Metrics()
+        step = values.get(STEP)
+        is_early |= step == 0 and not values.keys() - {STEP, TOTAL} and not self._is_batch
+        is_news = step is not None or activity.last is None or not values.items() <= metrics.last.items()
+        if is_news and not is_early:
+            must_wake = activity.last is None or self._history.overdue_since or self._is_at_total
+            activity.see_report(rank, step, activity.last_output_at, time.time())
+            if must_wake:
+                self._wake()
+        # A bar that opens at 0 may be about to jump to its checkpoint's step.
+        if is_early and step is not None:
+            metrics.last = metrics.last or values
+        else:
+            metrics.add(activity.last_output_at, values)
+        self._is_at_total = self._history.has_reached_total(activity.last.step if activity.last else None)
         self._on_report()
-        if is_first:
+
+    def _see_life(self, pod: PodRun) -> None:
+        pod.activity.see_life(pod.activity.last_output_at, time.time())
+        if self._history.overdue_since:
             self._wake()
 
     def _with_shards_as_step(self, values: Values) -> Values:

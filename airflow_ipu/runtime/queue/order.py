@@ -187,7 +187,7 @@ class Queue:
         self._places = {place.ticket.name: place for place in order}
         for name, changed in self._waiters.items():
             place = self._places.get(name)
-            news = (place.turn, place.blocked_by, place.ticket.request.job, place.ticket.state) if place else None
+            news = (place.turn, place.blocked_by.key, place.ticket.request.job, place.ticket.state) if place else None
             if self._told.get(name, ...) != news:
                 self._told[name] = news
                 changed.set()

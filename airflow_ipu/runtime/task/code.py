@@ -15,7 +15,7 @@ from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.runtime.cluster import Cluster, collection, explain, owner_reference
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.task import git
-from airflow_ipu.spec import delivery, listing, packing
+from airflow_ipu.spec import bars, delivery, listing, packing
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.naming import JOB_LABEL
 from airflow_ipu.spec.validation import InvalidSpec
@@ -63,6 +63,7 @@ async def _packed(
             raise InvalidSpec(f"code.requirements: {file} is not among the files that are sent from {origin}")
     archive, snapshot.digest = await asyncio.to_thread(packing.pack, folder)
     snapshot.packed_bytes = len(archive)
+    snapshot.uses_lightning = await asyncio.to_thread(folder.has_python_that_matches, bars.NAMES_LIGHTNING)
     sizes = f"{listing.size_text(folder.size)}, {listing.size_text(len(archive))} packed"
     log.say(f"The code is {origin}: {len(names):,} file{'s' * (len(names) > 1)}, {sizes}, sha256:{snapshot.digest}")
     if left_out := await asyncio.to_thread(listing.largest_left_out, folder, LEFT_OUT_REMEMBERED):

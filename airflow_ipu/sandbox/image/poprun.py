@@ -38,7 +38,7 @@ def become_mpirun(mpirun: str, asked: argparse.Namespace, hosts: list[str], env:
     os.execv(mpirun, [*command, *asked.mpi_global_args.split(), *asked.mpi_local_args.split(), *asked.command])
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="poprun")
     for flag in ("--num-instances", "--num-replicas", "--ipus-per-replica", "--allow-run-as-root"):
         parser.add_argument(flag, type=int, default=1)
@@ -76,8 +76,9 @@ def main() -> int:
         ]
         code = next((end.result() for end in as_completed(ends) if end.result()), 0)
         signal_ranks(ranks, signal.SIGKILL)
-    return 128 - code if code < 0 else code
+        # At once, since what a rank has left behind may hold its pipe open.
+        os._exit(128 - code if code < 0 else code)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,5 +1,5 @@
 // Charts, drawn by uPlot on a canvas.
-import { number } from "./common.js";
+import { brief } from "./common.js";
 
 const charts = new Map();
 
@@ -16,7 +16,7 @@ export function drawChart(holder, { shape, height, data, marks = [], x = {}, ...
   if (chart?.shape !== shape) {
     chart?.plot.destroy();
     chart = { shape, marks };
-    const axes = [axis(x), axis({ size: 60, values: (_, ticks) => ticks.map(number) })];
+    const axes = [axis(x), axis({ size: 60, values: (_, ticks) => ticks.map(brief) })];
     const hooks = { draw: [(plot) => drawMarks(plot, chart.marks)] };
     const cursor = { drag: { x: false, y: false }, y: false };
     chart.plot = new uPlot({ width: holder.clientWidth, height, axes, hooks, cursor, ...options }, data, holder);

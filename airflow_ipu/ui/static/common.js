@@ -1,4 +1,7 @@
 const REFRESH_MS = 3000;
+// A slower answer makes the page stale, and is given up after a minute.
+const PATIENCE_MS = 8000;
+const GIVE_UP_MS = 60000;
 const REFUSALS = {
   401: "Your session has ended. Log in again.",
   403: "You may not see this.",
@@ -39,6 +42,12 @@ export function number(value) {
   return value.toLocaleString("en", Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
 
+// For an axis, which has room for a few characters.
+export function brief(value) {
+  if (Math.abs(value) >= 1e15) return value.toExponential(1);
+  return Math.abs(value) >= 1e5 ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 }) : number(value);
+}
+
 export const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
 export const deviceName = (accelerator) => (accelerator === "ipu" ? "IPU" : accelerator);
 export const now = () => Date.now() / 1000;
@@ -46,10 +55,43 @@ export const now = () => Date.now() / 1000;
 // Each lies a golden angle past the one before, so that no two are the same and neighbours are far apart.
 export const colour = (index) => `oklch(${index % 2 ? 0.5 : 0.58} 0.15 ${(255 + index * 137.508) % 360})`;
 
-export function progressText({ step, total, due_at: dueAt }) {
+export function progressText({ step, total, due_at: dueAt, overdue_since: overdueSince, is_open_ended: isOpenEnded }) {
   if (step === null) return "";
   const left = dueAt > now() ? `, ${duration(dueAt - now())} left` : "";
-  return total ? `${number(step)} of ${number(total)}${left}` : `step ${number(step)}`;
+  const age = overdueSince ? `, last reported ${duration(now() - overdueSince)} ago` : "";
+  return total ? `${number(step)} of ${isOpenEnded ? "at least " : ""}${number(total)}${left}${age}` : `step ${number(step)}${age}`;
+}
+
+// Only some users have Airflow's own tab. The others get the page alone.
+export function linkToTask(text, { dag_id: dagId, run_id: runId, task_id: taskId, map_index: mapIndex }, hasTabs) {
+  const link = el("a", "", text);
+  if (!hasTabs) {
+    link.href = `task?${new URLSearchParams({ dag_id: dagId, run_id: runId, task_id: taskId, map_index: mapIndex })}`;
+    return link;
+  }
+  const [dag, run, task] = [dagId, runId, taskId].map(encodeURIComponent);
+  link.href = `../dags/${dag}/runs/${run}/tasks/${task}${mapIndex >= 0 ? `/mapped/${mapIndex}` : ""}/plugin/ipu`;
+  link.onclick = (event) => {
+    if (parent === window || event.ctrlKey || event.metaKey) return;
+    // Airflow's frame may not navigate its parent, but Airflow's router follows the history.
+    event.preventDefault();
+    parent.history.pushState({}, "", link.href);
+    parent.dispatchEvent(new PopStateEvent("popstate"));
+  };
+  return link;
+}
+
+// Keeps a control's value in the address, which is that of Airflow's own page if this one is in its frame.
+export function keepInAddress(control, onChange) {
+  const saved = new URLSearchParams(parent.location.search).get(control.id);
+  if (saved !== null) control.value = saved;
+  control.addEventListener("input", () => {
+    const url = new URL(parent.location.href);
+    if (control.value) url.searchParams.set(control.id, control.value);
+    else url.searchParams.delete(control.id);
+    parent.history.replaceState(parent.history.state, "", url);
+    onChange();
+  });
 }
 
 export function meter(step, total) {
@@ -114,17 +156,23 @@ export function keepFresh(url, draw, pause = REFRESH_MS) {
   const problem = document.getElementById("problem");
   let timer;
   let latest = 0;
+  function warn(text, isStale) {
+    problem.textContent = text;
+    problem.hidden = !isStale;
+    document.getElementById("content").classList.toggle("stale", isStale);
+  }
   async function refresh() {
     const turn = ++latest;
     clearTimeout(timer);
     if (!document.hidden) {
-      const response = await fetch(url()).catch(() => null);
+      const slow = setTimeout(() => warn("Airflow is not answering. What is shown may be stale.", true), PATIENCE_MS);
+      const response = await fetch(url(), { signal: AbortSignal.timeout(GIVE_UP_MS) }).catch(() => null);
       const reply = response?.ok ? await response.json().catch(() => null) : null;
+      clearTimeout(slow);
       if (turn !== latest) return;
       const refusal = REFUSALS[response?.status];
       const failure = response && !response.ok ? `Airflow answered ${response.status}.` : "Airflow cannot be reached.";
-      problem.textContent = refusal ?? `${failure} What is shown may be out of date.`;
-      problem.hidden = Boolean(reply);
+      warn(refusal ?? `${failure} What is shown may be stale.`, !reply);
       timer = setTimeout(refresh, pause);
       if (reply || refusal) draw(reply);
     }

@@ -1,4 +1,4 @@
-import { colour, duration, el, keepFresh, keyed, meter, now, progressText, show, table } from "./common.js";
+import { colour, duration, el, keepFresh, keepInAddress, keyed, linkToTask, meter, now, progressText, show, table } from "./common.js";
 
 const PAGE = 100;
 // Jobs come largest first; past these they count as "Others", or the bar would overflow.
@@ -6,7 +6,11 @@ const BAR_JOBS = 64;
 const search = document.getElementById("search");
 const stateFilter = document.getElementById("state");
 let clusters = null;
+let hasTabs = false;
 let limit = PAGE;
+const isWaiting = (job) => ["waiting", "queued"].includes(job.state);
+// The filters that are not just a state.
+const STATES = { "": () => true, orphan: (job) => job.orphan, waiting: isWaiting };
 
 const taskName = (job) => job.task_id + (job.map_index >= 0 ? ` [${job.map_index}]` : "");
 // A job keeps its colour for as long as it holds IPUs, and no two have the same.
@@ -32,17 +36,7 @@ function painted(node, id) {
 function taskLink(job) {
   if (!job.dag_id) return el("span", "muted", "Not from this Airflow");
   if (!job.has_task) return el("span", "muted", `${job.dag_id} › ${taskName(job)}, which was deleted`);
-  const [dag, run, task] = [job.dag_id, job.run_id, job.task_id].map(encodeURIComponent);
-  const link = el("a", "", `${job.dag_id} › ${taskName(job)}`);
-  link.href = `../dags/${dag}/runs/${run}/tasks/${task}${job.map_index >= 0 ? `/mapped/${job.map_index}` : ""}/plugin/ipu`;
-  link.onclick = (event) => {
-    if (parent === window || event.ctrlKey || event.metaKey) return;
-    // Airflow's frame may not navigate its parent, but Airflow's router follows the history.
-    event.preventDefault();
-    parent.history.pushState({}, "", link.href);
-    parent.dispatchEvent(new PopStateEvent("popstate"));
-  };
-  return link;
+  return linkToTask(`${job.dag_id} › ${taskName(job)}`, job, hasTabs);
 }
 
 function bar(cluster) {
@@ -72,24 +66,25 @@ function row(cluster, job) {
   const badges = [job.state, ...flags.map(([name]) => name)].map((name) => el("span", `badge ${name}`, name));
   return keyed(idOf(cluster, job), el(
     "tr", "",
-    el("td", "name", painted(el("span", "dot"), idOf(cluster, job)), job.name),
+    el("td", "job", painted(el("span", "dot"), idOf(cluster, job)), job.name),
     el("td", "", taskLink(job), job.run_id && el("div", "run", job.run_id)),
     el("td", "name", ...badges),
     el("td", "number", size),
     el("td", "number", duration(now() - job.created_at)),
     el("td", "number", job.restarts),
-    el("td", "name", job.step !== null && job.total && meter(job.step, job.total), progressText(job)),
+    el("td", "", job.step !== null && job.total && meter(job.step, job.total), progressText(job)),
     el("td", "notes", notes.filter(Boolean).join(". ")),
   ));
 }
 
 function list(cluster) {
   const words = search.value.toLowerCase().split(/\s+/);
-  const matching = cluster.jobs.filter((job) => {
-    const text = [job.name, job.dag_id, job.run_id, job.task_id, job.reason, job.service].join(" ").toLowerCase();
-    const inState = !stateFilter.value || job.state === stateFilter.value || (stateFilter.value === "orphan" && job.orphan);
-    return inState && words.every((word) => text.includes(word));
-  });
+  const isInState = (job) => (STATES[stateFilter.value] ?? ((each) => each.state === stateFilter.value))(job);
+  const hasWords = (job) => {
+    const text = [...row(cluster, job).querySelectorAll("td, td > *")].map((cell) => cell.textContent).join(" ").toLowerCase();
+    return words.every((word) => text.includes(word) || (word === "waiting" && isWaiting(job)));
+  };
+  const matching = cluster.jobs.filter((job) => isInState(job) && (!search.value || hasWords(job)));
   if (matching.length === 0) {
     return el("p", "empty", cluster.jobs.length ? "No job matches the filter." : "No jobs that you may see are in this namespace.");
   }
@@ -111,16 +106,17 @@ function sweeps({ swept_at: sweptAt, unswept, left_by_sweep: left }) {
 }
 
 function section(cluster) {
-  const waiting = cluster.jobs.filter((job) => ["waiting", "queued"].includes(job.state)).length;
+  const waiting = cluster.jobs.filter(isWaiting).length;
   // The proxy is reached through the API server, so it is not to blame when that is out.
   const capacity = cluster.free === null
     ? `Free IPUs are unknown${cluster.problem ? "" : ": the V-IPU proxy is out of reach"}`
     : `${cluster.used} of ${cluster.used + cluster.free} IPUs in use · ${cluster.free} free`;
   const blind = cluster.problem && cluster.jobs.length === 0;
   return el(
-    "section", cluster.problem ? "stale" : "",
+    "section", cluster.is_stale ? "stale" : "",
     el("h2", "", cluster.kubernetes_conn_id, cluster.namespace && el("span", "muted", ` / ${cluster.namespace}`)),
     cluster.problem && el("p", "notice", cluster.problem),
+    cluster.is_stale && !blind && el("p", "notice", "These rows are stale: they show what was last known."),
     !blind && el("p", "summary", `${cluster.has_ipus ? capacity : "This cluster has no IPUs"} · ${waiting} waiting`),
     !blind && bar(cluster),
     !blind && list(cluster),
@@ -135,5 +131,5 @@ function draw() {
   show(...(clusters.length ? clusters.map(section) : [el("p", "empty", hint)]));
 }
 
-search.oninput = stateFilter.onchange = () => { limit = PAGE; draw(); };
-keepFresh(() => "api/overview", (overview) => { clusters = overview?.clusters; draw(); });
+for (const control of [search, stateFilter]) keepInAddress(control, () => { limit = PAGE; draw(); });
+keepFresh(() => "api/overview", (overview) => { clusters = overview?.clusters; hasTabs = overview?.has_tabs; draw(); });

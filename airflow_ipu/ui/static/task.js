@@ -1,5 +1,5 @@
 import { drawChart, themed } from "./charts.js";
-import { deviceName, duration, el, keepFresh, kept, keyed, meter, now, number, percent, progressText, show } from "./common.js";
+import { brief, deviceName, duration, el, keepFresh, kept, keyed, meter, now, number, percent, progressText, show } from "./common.js";
 
 const PARTS = {
   queued: "Queued",
@@ -30,8 +30,7 @@ function manifests() {
 }
 
 function facts(timeline, end) {
-  const { goodput, progress } = timeline;
-  const onDevices = goodput ? Object.keys(PARTS).slice(1).reduce((sum, part) => sum + goodput[part], 0) : 0;
+  const { progress, failed_shards: failedShards } = timeline;
   const outlives = timeline.ended_at && timeline.job_state === "present";
   return el(
     "div", "facts",
@@ -39,10 +38,20 @@ function facts(timeline, end) {
     fact("Restarts", timeline.restarts),
     fact("Duration", duration(end - timeline.began_at)),
     fact(`${deviceName(timeline.accelerator)}-hours${outlives ? ", still counting" : ""}`, number(timeline.ipu_seconds && timeline.ipu_seconds / 3600)),
-    // A service's task sees only its start.
-    onDevices > 0 && !timeline.url && fact("Goodput", percent(goodput.useful / onDevices)),
+    timeline.useful_share !== null && fact("Goodput", percent(timeline.useful_share)),
     progress.step !== null && fact("Progress", progress.total && meter(progress.step, progress.total), progressText(progress)),
+    failedShards > 0 && fact("Failed shards", failedShards),
   );
+}
+
+function failure({ message, pod, exit_code: exitCode, last_lines: lines }) {
+  return keyed("failure", el(
+    "div", "failure",
+    (pod || exitCode !== null) && el("div", "facts", pod && fact("Pod", pod), exitCode !== null && fact("Exit code", exitCode)),
+    el("p", "", message),
+    lines.length > 0 && el("div", "muted", "Its last lines"),
+    lines.length > 0 && el("pre", "", lines.join("\n")),
+  ));
 }
 
 function service({ url, job_state: state }) {
@@ -64,7 +73,7 @@ function split(goodput) {
     el("h2", "", "Where the time went"),
     el("div", "bar thin", ...parts.map(([part, label]) => stretch(part, goodput[part], label))),
     el("div", "legend", ...parts.map(([part, label]) => el("span", "", el("span", `dot ${part}`), `${label} ${duration(goodput[part])}`))),
-    el("p", "muted", "Goodput is the useful share of this, leaving out the queue. The hours also count the time until the job is deleted."),
+    el("p", "muted", "Goodput is the useful share of the hours, which leave out the queue and last until the job is deleted."),
   ));
 }
 
@@ -76,13 +85,12 @@ function story(timeline, end) {
     el("span", `dot ${moment.stage}`),
     el("span", "", moment.text),
   ));
-  const cutOff = timeline.ended_at && !["done", "failed"].includes(moments.at(-1).stage);
   const outlives = timeline.ended_at && timeline.job_state;
   return keyed("story", el(
     "div", "",
     el("h2", "", "Timeline"),
     el("ol", "timeline", ...items),
-    cutOff && el("p", "muted", `After ${duration(end - timeline.began_at)}, the task was ${timeline.state ? `marked ${timeline.state}` : "cleared"}.`),
+    timeline.is_cut_off && el("p", "muted", `After ${duration(end - timeline.began_at)}, the task was ${timeline.state && !timeline.is_earlier_run ? `marked ${timeline.state}` : "cleared"}.`),
     outlives === "present" && el("p", "muted", "The job is still in the cluster."),
     outlives === "gone" && el("p", "muted", "The job has been deleted."),
     outlives === "unknown" && timeline.name && timeline.ipu_seconds !== null && el("p", "muted", "The job's hours count until it was last seen."),
@@ -92,33 +100,34 @@ function story(timeline, end) {
 // `total` is a constant, and `step` is shown last, since the progress bar tells it too.
 function charted(timeline) {
   const names = Object.keys(timeline.metrics).filter((name) => name !== "total");
-  return timeline.series.length > 1 ? names.sort((a, b) => (a === "step") - (b === "step")) : [];
+  return names.sort((a, b) => (a === "step") - (b === "step"));
 }
 
 function figures(timeline) {
   const figure = (name) => keyed(name, el(
     "figure", "",
     el("figcaption", "", name, el("span", "value", timeline.metrics[name] === null ? "not a number" : number(timeline.metrics[name]))),
-    kept("chart", el("div", "chart")),
+    timeline.series.length > 1 && kept("chart", el("div", "chart")),
   ));
   return keyed("figures", el("div", "figures", ...charted(timeline).map(figure)));
 }
 
 // The series, cut at each restart.
-function attemptsOf({ series, moments }) {
-  const restarts = moments.filter((moment) => moment.text.startsWith("Running, attempt")).slice(1);
-  const attempts = Map.groupBy(series, ([at]) => restarts.filter((restart) => restart.at <= at).length);
+function attemptsOf({ series, restarted_at: restarts }) {
+  const attempts = Map.groupBy(series, ([at]) => restarts.filter((restart) => restart <= at).length);
   return [...attempts.values()];
 }
 
 // Steps that were done again replace those that were lost. Null unless the step rises within each attempt.
 function byStep(attempts) {
   const stepOf = ([, values]) => values.step;
+  // Some metrics may have come before the first step.
+  attempts = attempts.map((each) => each.filter((point) => stepOf(point) !== undefined)).filter((each) => each.length);
   const rises = (points) => points.every((point, index) => stepOf(point) >= (index ? stepOf(points[index - 1]) : -Infinity));
   if (!attempts.every(rises) || new Set(attempts.flat().map(stepOf)).size < 2) return null;
   const marks = attempts.slice(1).map(([first]) => stepOf(first));
   const points = attempts.flatMap((each, index) => each.filter((point) => marks.slice(index).every((mark) => stepOf(point) < mark)));
-  return { label: "step", format: number, marks, points: points.map((point) => [stepOf(point), point[1]]) };
+  return { label: "step", format: brief, marks, points: points.map((point) => [stepOf(point), point[1]]) };
 }
 
 function byTime(attempts, began) {
@@ -131,7 +140,7 @@ function byTime(attempts, began) {
 
 function drawFigures(timeline) {
   const attempts = attemptsOf(timeline);
-  for (const figure of document.querySelectorAll("figure")) {
+  for (const figure of document.querySelectorAll("figure:has(.chart)")) {
     const name = figure.dataset.key;
     const { label, format, marks, points } = (name !== "step" && byStep(attempts)) || byTime(attempts, timeline.began_at);
     drawChart(figure.lastChild, {
@@ -156,22 +165,24 @@ function draw(timeline) {
     const other = `This task is about the job ${timeline.namespace}/${timeline.name}, which it did not submit.`;
     return show(el("p", "empty", timeline.name ? other : "This task has no IPU job to show."));
   }
-  // The cluster's timestamps are whole seconds and ours are not, so a later moment can look earlier.
-  moments.forEach((moment, index) => { moment.at = Math.max(moment.at, moments[index - 1]?.at ?? 0); });
   const end = Math.max(timeline.ended_at ?? now(), moments.at(-1).at);
   const text = (key, heading, content) => keyed(key, el("div", "", el("h2", "", heading), el("pre", "", content)));
   show(
+    timeline.is_earlier_run && el("p", "notice", `This is an earlier run. The task has been cleared since, and is now ${timeline.state ?? "waiting to run"}.`),
+    timeline.failure && failure(timeline.failure),
     facts(timeline, end),
+    timeline.failed_shards > 0 && el("p", "notice", moments.findLast((moment) => moment.stage === "done").text),
     progress.silent_since && el("p", "notice", `The job has printed nothing for ${duration(now() - progress.silent_since)}.`),
-    timeline.last_lines.length > 0 && text("lines", "Its last lines", timeline.last_lines.join("\n")),
     timeline.url && service(timeline),
     figures(timeline),
     attemptsOf(timeline).length > 1 && el("p", "muted footnote", "A dashed line marks a restart."),
     timeline.goodput && split(timeline.goodput),
     story(timeline, end),
+    timeline.ipu_seconds_before_clear > 0 && el("p", "muted", `Earlier runs of this task, before it was cleared, took ${number(timeline.ipu_seconds_before_clear / 3600)} more hours.`),
     timeline.code && el("p", "muted", `Code: ${timeline.code}`),
     timeline.has_manifests && manifests(),
     timeline.result && text("result", "Result", timeline.result),
+    timeline.result_characters_cut > 0 && el("p", "muted", `The result is cut here. Its XCom has the other ${number(timeline.result_characters_cut)} characters.`),
   );
   drawFigures(timeline);
 }

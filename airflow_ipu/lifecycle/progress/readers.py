@@ -1,0 +1,109 @@
+"""Reads one line as the common trainers print it. training.py decides which of these tell of the training.
+
+tests/recorded has the output of the real libraries.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Values, number_in, numbers_in
+
+# No trainer's line is longer, and this bounds the time that a line can take.
+LONGEST_LINE = 1000
+NOT_TRAINING = re.compile(
+    r"eval|\bval|test|predict|sanity|infer|generat|sampl|load|fetch|sav|writ|\bmap\b|token|process|cach|scan|compil",
+    re.I,
+)
+_PAIR = re.compile(
+    r"(?<![\w/.-])([A-Za-z][\w/.-]*+)['\"]? ?[:=] *+['\"]?"
+    r"([-+]?(?:(?:\d{1,3}(?:,\d{3})++|\d++)(?:\.\d++)?(?:[eE][-+]?\d++)?|nan|inf))(?![\w:.-]\w)"
+)
+_LOSS = re.compile(r"(?!eval|val|test).*loss$|loss/train", re.I)
+_STEP_NAMES = ("step", "global_step", "iter", "iteration")
+_STEP = re.compile(r"(?<![\w/.-])(?:global_step|step|iteration|iter)['\"]?[ :=]++\[?(\d++)(?: ?/ ?(\d++))?", re.I)
+_EPOCH = re.compile(r"epoch\W{0,3}(\d{1,9})(?: ?/ ?(\d{1,9}))?", re.I)
+_TQDM = re.compile(r"(.*?) *\d{1,3}%\|[^|]*\| *(\d{1,15})/(\d{1,15}) \[([\d:]+)<[^,\]]*, *([^,\]]*)(.*)\]")
+_TQDM_UNITS = re.compile(r"(?<![a-z])(it|iter|step|batch|ba|epoch)(s|es)?\b")
+_RICH = re.compile(r"(\D*(?:\d+/\d+)?) +[━╸╺ ]{5,}+(\d{1,15})/(\d{1,15}) +([\d:]+) • \S+ \S+it/s(.*)")
+_KERAS = re.compile(r" *(\d{1,15})/(\d{1,15}) (?:━+|\[[=>.]+\]|-) (.*)")
+
+
+class Bar(NamedTuple):
+    name: str
+    count: int  # type: ignore[assignment]
+    total: int
+    seconds: int
+    metrics: Values
+    # It has been drawn before its first step.
+    is_opening: bool = False
+    # It counts bytes or files, or its name says that it is not the training's.
+    is_other: bool = False
+
+
+class Epoch(NamedTuple):
+    number: int
+    of: int | None
+
+
+def has_loss(metrics: Values) -> bool:
+    return any(map(_LOSS.match, metrics))
+
+
+def pairs_in(text: str) -> Values:
+    """Each `name: value` and `name=value`."""
+    return numbers_in({name: value for name, value in _PAIR.findall(text) if name not in ("v_num", TOTAL)})
+
+
+def epoch_in(text: str) -> Epoch | None:
+    found = _EPOCH.search(text)
+    return Epoch(int(found[1]), int(found[2]) if found[2] else None) if found else None
+
+
+def tqdm_bar(text: str) -> Bar | None:
+    found = _TQDM.match(text) if "%|" in text else None
+    if not found:
+        return None
+    name, count, total, elapsed, rate, postfix = found.groups()
+    is_other = bool(NOT_TRAINING.search(_PAIR.sub("", name))) or not _TQDM_UNITS.search(rate)
+    return Bar(name, int(count), int(total), _seconds(elapsed), pairs_in(f"{name} {postfix}"), "?" in rate, is_other)
+
+
+def rich_bar(text: str) -> Bar | None:
+    """Lightning's, where Rich is installed."""
+    found = _RICH.match(text) if "•" in text else None
+    if not found:
+        return None
+    name, count, total, elapsed, postfix = found.groups()
+    epoch = epoch_in(name)
+    # It names its last epoch, where others count them.
+    name = f"Epoch {epoch.number}/{epoch.of + 1}" if epoch and epoch.of is not None else name
+    return Bar(name, int(count), int(total), _seconds(elapsed), pairs_in(postfix), count == "0", not epoch)
+
+
+def keras_bar(text: str) -> Bar | None:
+    """Its epoch is on a line of its own, before it."""
+    found = _KERAS.match(text)
+    metrics = pairs_in(found[3]) if found else {}
+    metrics.pop("ETA", None)
+    return Bar("", int(found[1]), int(found[2]), 0, metrics) if found and metrics else None
+
+
+def trainer_metrics(text: str) -> Values:
+    """Hugging Face's Trainer prints a dict with no step."""
+    return pairs_in(text) if text.startswith("{'") and "'epoch': " in text else {}
+
+
+def step_line(text: str) -> Values:
+    """Such as `step: 10, loss: 0.3` or `Step 10/500 | loss=0.3`."""
+    found = _STEP.search(text)
+    if not found or NOT_TRAINING.search(text, max(found.start() - 20, 0), found.start()):
+        return {}
+    metrics = {name: value for name, value in pairs_in(text).items() if name.lower() not in _STEP_NAMES}
+    counts = {name: number_in(count) for name, count in ((STEP, found[1]), (TOTAL, found[2])) if count}
+    return counts | metrics if metrics else {}
+
+
+def _seconds(elapsed: str) -> int:
+    return sum(int(part or 0) * 60**place for place, part in enumerate(elapsed.split(":")[:-4:-1]))

@@ -1,0 +1,189 @@
+"""Finds the training among all the bars and numbers that a pod prints. A stored format.
+
+The first thing that is surely the training's gives the step from then on: a bar that is named so or shows a loss, a
+nameless bar that is open while a loss is printed, or lines with a step. Until then, there is no step.
+"""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from airflow_ipu.lifecycle.progress import readers
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Values
+from airflow_ipu.lifecycle.progress.readers import Bar, Epoch
+from airflow_ipu.lifecycle.records.stored import compact_record
+
+_NAMES_TRAINING = re.compile(r"train|epoch|\bsteps?\b|\biter|\bfit|fine.?tun", re.I)
+_OF_A_MODEL = re.compile(r"acc|throughput|sec|perplexity|reward", re.I)
+_MAY_TELL = re.compile(r"\d[%/]|[:=] *['\"]?[-+\dni]")
+_LIGHTNINGS_BANNER = "GPU available: "
+
+
+class Sign(Enum):
+    """What a line is, to the training."""
+
+    NOTHING = auto()
+    REPORT = auto()
+    # A bar's drawing before its first step, which may yet have to compile.
+    OPENING = auto()
+    # A bar that may turn out to be the training's.
+    UNSURE_BAR = auto()
+    OTHER_BAR = auto()
+
+
+class Reading(NamedTuple):
+    sign: Sign
+    values: Values = {}
+    # A bar that is not known to be the training's has moved on, so the job is alive.
+    has_moved: bool = False
+
+
+class Sighting(NamedTuple):
+    bar: Bar
+    # The time and the count of its first step.
+    first: tuple[float, int] | None
+
+
+@compact_record
+class Training:
+    source: Literal["", "bar", "lines"] = ""
+    # The training's, as it was last drawn.
+    bar: Bar | None = None
+    steps_before_bar: int = 0
+    first_epoch: int = 1
+    # Nothing has said how many epochs there are, so the total is only the end of this one.
+    is_open_ended: bool = False
+    keras_epoch: Epoch | None = None
+    # Nameless bars: the one that began first and has not ended, and the one that was drawn last.
+    outer: Sighting | None = None
+    latest: Sighting | None = None
+    # The time and the step at which the training's bar first moved, if that was before it was known as such.
+    first_move: tuple[float, int] | None = None
+    # Trainer has printed a loss, and the runtime has not yet passed on its bar.
+    is_bar_held_back: bool = False
+    other_count: int = 0
+    # Of the first line that had a step but no loss.
+    unsure_step: float | None = None
+
+    def read(self, line: str, at: float, is_whole: bool = True) -> Reading:
+        """`is_whole` is False for a drawing that a later one on its line has replaced."""
+        text = line[: readers.LONGEST_LINE]
+        if text.startswith(_LIGHTNINGS_BANNER):
+            self.first_epoch = 0
+        if not _MAY_TELL.search(text):
+            return Reading(Sign.NOTHING)
+        if bar := readers.tqdm_bar(text) or readers.rich_bar(text):
+            return self._read_bar(bar, at)
+        if text.startswith("Epoch ") and re.fullmatch(r"Epoch \d+/\d+\s*", text):
+            self.keras_epoch = readers.epoch_in(text)
+            return Reading(Sign.NOTHING)
+        if bar := readers.keras_bar(text):
+            return self._read_keras(bar, is_whole)
+        if values := readers.step_line(text):
+            return self._read_step_line(values)
+        return self._read_without_a_step(text)
+
+    def _read_bar(self, bar: Bar, at: float) -> Reading:
+        epoch = readers.epoch_in(bar.name)
+        shows_training = readers.has_loss(bar.metrics) or bool(_NAMES_TRAINING.search(bar.name))
+        if bar.is_other or self.source == "lines":
+            return self._other(bar, Sign.OTHER_BAR)
+        is_trainers = self.is_bar_held_back and self.bar is None and not bar.name
+        if is_trainers or (shows_training and (self.bar is None or (epoch and not self.bar.count))):
+            return self._take(bar, epoch)
+        if self.bar and _kind(bar) == _kind(self.bar):
+            is_next_epoch = shows_training and bar.total == self.bar.total
+            if epoch or is_next_epoch or _continues(self.bar, bar):
+                return self._take(bar, epoch)
+        if shows_training:
+            # Such as the batches within a bar of epochs.
+            return self._other(bar, Sign.OTHER_BAR)._replace(values=bar.metrics)
+        return self._read_nameless(bar, at)
+
+    def _read_nameless(self, bar: Bar, at: float) -> Reading:
+        earlier = next((each for each in (self.latest, self.outer) if each and _continues(each.bar, bar)), None)
+        first = (earlier and earlier.first) or (None if bar.is_opening else (at, bar.count))
+        self.latest = Sighting(bar, first)
+        if self.outer is None or _has_ended(self.outer.bar) or _continues(self.outer.bar, bar):
+            self.outer = self.latest
+        is_nested = self.outer is not self.latest or (self.bar is not None and not _has_ended(self.bar))
+        if is_nested:
+            return self._other(bar, Sign.OTHER_BAR)
+        return self._other(bar, Sign.OPENING if bar.is_opening else Sign.UNSURE_BAR)
+
+    def _read_keras(self, bar: Bar, is_whole: bool) -> Reading:
+        """evaluate() draws the same bar, but with no epoch before it."""
+        epoch = self.keras_epoch
+        if epoch is None or self.source == "lines":
+            return self._other(bar, Sign.OTHER_BAR)
+        if is_whole and _has_ended(bar):
+            self.keras_epoch = None
+        return self._take(bar, epoch)
+
+    def _read_step_line(self, values: Values) -> Reading:
+        step = values[STEP] or 0
+        if self.source == "bar":
+            return Reading(Sign.REPORT, {name: value for name, value in values.items() if name not in (STEP, TOTAL)})
+        has_risen = self.unsure_step is not None and step > self.unsure_step
+        if self.source or readers.has_loss(values) or (has_risen and any(map(_OF_A_MODEL.search, values))):
+            self.source = "lines"
+            return Reading(Sign.REPORT, values)
+        self.unsure_step = step
+        return Reading(Sign.NOTHING)
+
+    def _read_without_a_step(self, text: str) -> Reading:
+        values = readers.trainer_metrics(text)
+        if not values and (self.source or self.latest) and "oss" in text:
+            pairs = readers.pairs_in(text)
+            values = pairs if any(name.lower().endswith("loss") for name in pairs) else {}
+        seen = self.outer if self.latest and _has_ended(self.latest.bar) else self.latest
+        is_free = self.bar is None or (seen is not None and _has_ended(self.bar) and seen.bar.total == self.bar.total)
+        if seen and is_free and self.source != "lines" and readers.has_loss(values) and _may_train(seen.bar, values):
+            self.first_move = None if self.bar else seen.first
+            taken = self._take(seen.bar, None)
+            return Reading(Sign.REPORT, values | taken.values if taken.sign is Sign.REPORT else values)
+        self.is_bar_held_back |= self.bar is None and text.startswith("{'loss'")
+        is_shown = values and (self.source or text.startswith("{'"))
+        return Reading(Sign.REPORT, values) if is_shown else Reading(Sign.NOTHING)
+
+    def _take(self, bar: Bar, epoch: Epoch | None) -> Reading:
+        """As the training's. Steps count through all epochs."""
+        if epoch:
+            self.first_epoch = min(self.first_epoch, epoch.number)
+            self.steps_before_bar = (epoch.number - self.first_epoch) * bar.total
+        elif self.bar and bar.count < self.bar.count:
+            self.steps_before_bar += self.bar.total
+        total = self.steps_before_bar + bar.total
+        if epoch and epoch.of is not None:
+            total = max(total, epoch.of * bar.total)
+        self.is_open_ended = epoch.of is None if epoch else self.steps_before_bar > 0
+        self.source = "bar"
+        self.bar = bar._replace(metrics={})
+        self.outer = self.latest = None
+        values = bar.metrics | {STEP: self.steps_before_bar + bar.count, TOTAL: total}
+        return Reading(Sign.OPENING if bar.is_opening else Sign.REPORT, values)
+
+    def _other(self, bar: Bar, sign: Sign) -> Reading:
+        has_moved = bar.count != self.other_count
+        self.other_count = bar.count
+        return Reading(sign, has_moved=has_moved)
+
+
+def _kind(bar: Bar) -> str:
+    """The first word of its name, which the numbers in that do not change."""
+    return re.split(r"[\W\d]", bar.name.strip("[ "), maxsplit=1)[0]
+
+
+def _continues(earlier: Bar, bar: Bar) -> bool:
+    return bar.total == earlier.total and bar.count >= earlier.count and bar.seconds >= earlier.seconds
+
+
+def _has_ended(bar: Bar) -> bool:
+    return bar.count >= bar.total
+
+
+def _may_train(bar: Bar, values: Values) -> bool:
+    """A loss that comes after a bar has ended may be an evaluation's. Trainer's own lines say when it is not."""
+    return not _has_ended(bar) or "epoch" in values
