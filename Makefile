@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each of the many Airflow processes that the tests start compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint integration live deployment oldest real-node pytorch trainers simulate matrix bench
+.PHONY: demo test lint integration live deployment oldest real-node pytorch trainers kueue simulate matrix bench
 
 demo: $(VENV)/.sandbox
 	$(BIN)/airflow-ipu demo
@@ -48,6 +48,10 @@ pytorch: $(VENV)/.dev
 
 trainers: $(VENV)/.dev $(VENV)-trainers/.installed
 	IPU_TRAINERS=$(abspath $(VENV)-trainers/bin) $(BIN)/pytest tests/real_trainers.py
+
+# KUEUE is Kueue's binary, and KUEUE_SOURCE the checkout that it was built from.
+kueue: $(VENV)/.dev
+	$(BIN)/pytest tests/real_kueue.py
 
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation --pinned --small --seeds 20000

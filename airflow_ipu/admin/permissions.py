@@ -101,7 +101,8 @@ JOB_NEED = Need(
     triggerer_verbs=("get", *WATCH, "delete"),
     api_server_verbs=("get", *WATCH, "delete"),
 )
-ACCELERATOR_NEEDS = (ACCELERATOR_NEED, JOB_NEED)
+KUEUE_NEED = Need("kueue.x-k8s.io", "workloads", WATCH, "telling why Kueue holds a job", WATCH, WATCH)
+ACCELERATOR_NEEDS = (ACCELERATOR_NEED, JOB_NEED, KUEUE_NEED)
 GIT_SECRET_NEED = Need("", "secrets", ("get",), "Code(secret=...)")
 PROXY_NEED = Need(
     "", "services/proxy", ("get", "create"), "capacity", triggerer_verbs=("get", "create"), api_server_verbs=("get",)

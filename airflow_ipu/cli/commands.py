@@ -108,7 +108,9 @@ SANDBOX = (
         "sandbox:fault",
         HOME
         | {
-            "fault": {"help": f"on a pod: {POD_FAULTS}; on the API server: cut-api, silence-api, restart-api"},
+            "fault": {
+                "help": f"on a pod: {POD_FAULTS}; on the API server: cut-api, silence-api, restart-api, cut-proxy"
+            },
             "target": {
                 "nargs": "?",
                 "default": "",

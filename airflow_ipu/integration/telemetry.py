@@ -37,6 +37,8 @@ def record_job(owner: Owner, outcome: Outcome, recovery: Recovery, labels: Mappi
     # The cause is part of the name, since plain StatsD has no tags.
     if outcome.restarts:
         stats.incr("ipu.restarts.operator", count=outcome.restarts, tags=tags)
+    if preemptions := max(outcome.preemptions, outcome.was_preempted):
+        stats.incr("ipu.preemptions", count=preemptions, tags=tags)
     if recovery in COUNTERS:
         stats.incr(COUNTERS[recovery], tags=tags)
 

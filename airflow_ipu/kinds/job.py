@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from airflow_ipu.kinds.base import JobPhase, JobStatus, Json, PodStatus, Restart, Role
+from airflow_ipu.kinds.kueue import QUEUE_LABEL
 from airflow_ipu.kinds.objects import devices_of, job_metadata, seconds
 from airflow_ipu.spec import build
 from airflow_ipu.spec.masking import masked
@@ -18,8 +19,6 @@ from airflow_ipu.spec.options import RestartPolicy
 from airflow_ipu.spec.ranks import rank_env
 from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.spec.workload import Workload
-
-KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 class Job:
@@ -42,6 +41,8 @@ class Job:
                 # Or it would ask the node's resolver, which does not know the other workers.
                 pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimit": 0}
+        # Or a new pod would start while the one before it is still saving.
+        spec["podReplacementPolicy"] = "Failed"
         body: Json = {
             "apiVersion": self.api_version,
             "kind": self.name,
@@ -49,7 +50,7 @@ class Job:
             "spec": spec | {"template": pod},
         }
         if queue := workload.placement.queue:
-            body["metadata"]["labels"], body["spec"]["suspend"] = {KUEUE_LABEL: queue}, True
+            body["metadata"]["labels"], body["spec"]["suspend"] = {QUEUE_LABEL: queue}, True
         return body
 
     def limit_restarts(self, body: Json, policy: RestartPolicy, left: int) -> None:
@@ -126,7 +127,8 @@ class Job:
         if job.ended or attempts > job.policy.limit:
             return Restart.NONE
         # It may take an evicted pod that exited 0 for a success. For any other, it backs off for up to six minutes.
-        return Restart.DUE if exit_code == 0 else Restart.UNDER_WAY
+        # It never replaces a pod whose node is lost.
+        return Restart.DUE if exit_code == 0 or (exit_code is None and disrupted) else Restart.UNDER_WAY
 
 
 def _is_gang(body: Json) -> bool:

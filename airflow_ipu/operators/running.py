@@ -45,6 +45,7 @@ class IPURunOperator(IPUBaseOperator):
     :param progress: How to read the job's metrics, as `Progress`.
     :param labels: They go on the job, its pods and its metrics, and group the usage report.
     :param ipu_priority: With a number, the task waits its turn for IPUs. Higher goes first.
+    :param preemptible: The job may be stopped for a task that is ahead of it, and then resumes. It may use idle IPUs.
     """
 
     template_fields: Sequence[str] = (
@@ -57,6 +58,7 @@ class IPURunOperator(IPUBaseOperator):
         "progress",
         "labels",
         "ipu_priority",
+        "preemptible",
     )
     operator_extra_links = (links.JobLink(), links.TensorBoardLink())
 
@@ -74,6 +76,7 @@ class IPURunOperator(IPUBaseOperator):
         progress: Progress | dict[str, Any] | None = None,
         labels: Mapping[str, Any] | None = None,
         ipu_priority: int | str | None = None,
+        preemptible: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -88,6 +91,7 @@ class IPURunOperator(IPUBaseOperator):
         self.progress = plain_data(progress)
         self.labels = plain_data(labels)
         self.ipu_priority = ipu_priority
+        self.preemptible = preemptible
         self.known_links: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
         self._claim: str | None = None
@@ -145,10 +149,10 @@ class IPURunOperator(IPUBaseOperator):
             self._facts |= {"restarts": ledger.restarts, "ipu_seconds": round(ledger.ipu_seconds, 3)}
             self._facts |= {"accelerator": submitted.accelerator, "devices": submitted.devices, "choice": ledger.choice}
             self._facts |= {"code": submitted.code.version} if submitted.code else {}
-            self._facts |= ledger.totals.facts
+            self._facts |= ledger.totals.facts | {"preemptions": ledger.preemptions}
             self._claim = submitted.claim
         self._link(context, links.ServiceLink.xcom_key, ledger.url and links.service_url(ledger.url, context["ti"]))
-        self._publish_if_failed(context, next_step, ledger.totals.facts)
+        self._publish_if_failed(context, next_step, ledger.totals.facts | {"preemptions": ledger.preemptions})
         outcome = self._checked(self._defer_if_waiting(context, next_step))
         if folder or (ledger.submitted and ledger.submitted.folders):
             self._checkpoints.note_finished(ledger.owner)

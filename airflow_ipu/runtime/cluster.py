@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, Protocol, Self, TypeVar
 from urllib.parse import quote
 
-from airflow_ipu.kinds import KINDS, POD, Observed, needles, observe
+from airflow_ipu.kinds import KINDS, POD, Observed, kueue, needles, observe
 from airflow_ipu.kinds.base import JobKind, JobStatus
 from airflow_ipu.kube.client import Client
 from airflow_ipu.kube.credentials import Source
@@ -24,7 +24,7 @@ from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
 from airflow_ipu.runtime.vipu import DEFAULT_SERVICE, Capacity, VipuProxy
 from airflow_ipu.spec.naming import JOB_LABEL
 
-API_VERSIONS = {"Lease": "coordination.k8s.io/v1"}
+API_VERSIONS = {"Lease": "coordination.k8s.io/v1", kueue.WORKLOAD: kueue.API_VERSION}
 
 
 class NoConnection(CredentialsError):
@@ -123,6 +123,10 @@ class Cluster:
         path = collection(namespace, kind.name)
         read = partial(observe, kind)
         return shared((self, path), lambda: Informer(self.client, path, read, attrgetter("key"), needles(kind)))
+
+    def watch_admissions(self, namespace: str) -> contextlib.AbstractAsyncContextManager[Informer[kueue.Admission]]:
+        path = collection(namespace, kueue.WORKLOAD)
+        return shared((self, path), lambda: Informer(self.client, path, kueue.admission_in, attrgetter("job_uid")))
 
     async def find(self, job: JobRef, retry_for: float | None = None) -> JobStatus | None:
         """The job, read afresh. With a UID, only that very one."""

@@ -118,6 +118,9 @@ class Container:
             assert self.launch
             assert self._main
             code = await self._main.wait()
+            if code == -signal.SIGTERM:
+                # A real one would run on, so the ranks that a launcher has started there can save.
+                await asyncio.gather(*(ending for _, ending in self._groups.values()))
             self.kill()
             await asyncio.wait(self._copying, timeout=5)
             # A real container's first process ignores a SIGTERM that it does not handle, and is killed later.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import time
 from datetime import datetime
 
@@ -69,7 +71,8 @@ def _stamp(nanoseconds: int) -> bytes:
 
 async def _kill_at_hang_up(reader: asyncio.StreamReader, worker: Container, pid: int) -> None:
     with contextlib.suppress(OSError):
-        await reader.read()
+        while await reader.readline():
+            os.killpg(pid, signal.SIGTERM)
     worker.kill_spawn(pid)
 
 

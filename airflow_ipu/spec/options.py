@@ -111,6 +111,7 @@ class Timeouts(Options):
     :param deletion: For a deleted job to go.
     :param silence: With no output. The job has then hung, and is restarted.
     :param run: On the devices, over all attempts. The task then fails with no retry.
+    :param shutdown: From SIGTERM to SIGKILL, whenever the job is stopped. With `None`, it is the pod's own, usually 30.
     :param restart_grace: For the controller to make a restart that is due. It cannot be `None`.
     :param back_off: The pause before the first resubmission, which doubles up to 300 seconds. It cannot be `None`.
     """
@@ -124,6 +125,7 @@ class Timeouts(Options):
     deletion: Seconds | None = 300
     silence: Limit | None = None
     run: Limit | None = None
+    shutdown: Seconds | None = None
     restart_grace: Seconds = 60
     back_off: Seconds = 5
 
@@ -391,6 +393,18 @@ class RunOptions(Options):
     progress: Progress | None = None
     labels: Labels = {}
     ipu_priority: Integer | None = None
+    preemptible: bool = False
+
+    @property
+    def priority(self) -> int | None:
+        """Only a job that has a place in the queue can give way, and go back to it."""
+        return 0 if self.preemptible and self.ipu_priority is None else self.ipu_priority
+
+    @model_validator(mode="after")
+    def _its_task_stops_a_preemptible_job(self) -> Self:
+        if self.preemptible and not self.wait:
+            raise ValueError("preemptible: needs wait=True, since only its own task stops a job and resumes it")
+        return self
 
     @field_validator("restart_policy", mode="before")
     @classmethod

@@ -203,6 +203,11 @@ class Workload(WithEnv):
             fields |= {"placement": identity, "pod_template": {}}
         for name in choice.model_fields_set & Workload.model_fields.keys():
             fields[name] = getattr(choice, name)
+        queue = self.placement.queue
+        is_chosen = choice.placement is not None and "queue" in choice.placement.model_fields_set
+        if queue and accelerator == self.accelerator and not is_chosen:
+            # The same devices count against the same quota.
+            fields["placement"] = dict(fields["placement"] or {}) | {"queue": queue}
         inherited = {name: source for name, source in self.env_sources.items() if name not in choice.env}
         fields |= {
             "accelerator": accelerator,

@@ -14,11 +14,13 @@ from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describ
 from airflow_ipu.integration import database, settings
 from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
+from airflow_ipu.kinds.kueue import WORKLOAD
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.kube.informer import Informer
 from airflow_ipu.lifecycle.job.history import ProgressSummary, history_from
 from airflow_ipu.lifecycle.progress.goodput import usage_of
-from airflow_ipu.lifecycle.queue.order import Counts, Place, Turn, places
+from airflow_ipu.lifecycle.queue.holders import Counts
+from airflow_ipu.lifecycle.queue.order import Place, Turn, places
 from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.lifecycle.records.usage import JobUsage
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, owner_in
@@ -122,10 +124,7 @@ class Surveyor:
         try:
             async with asyncio.timeout(FIRST_LIST_SECONDS):
                 for name in await self._kinds_to_watch(cluster, namespace):
-                    opening = (
-                        cluster.watch(namespace, KINDS[name]) if name in KINDS else watch_tickets(cluster, namespace)
-                    )
-                    watches[name] = await self._held.enter_async_context(opening)
+                    watches[name] = await self._held.enter_async_context(_watch(cluster, namespace, name))
                 for watch in watches.values():
                     await watch.listed()
         except TimeoutError:
@@ -153,6 +152,10 @@ class Surveyor:
             queued = [replace(place, turn=Turn.UNKNOWN) for place in queued]
         survey.is_stale = bool(survey.problem or (queued and not capacity))
         survey.jobs = await asyncio.to_thread(_rows, with_pods, queued)
+        held = {job.name: watches[WORKLOAD].get(job.uid) for job in jobs if job.is_suspended and WORKLOAD in watches}
+        for row in survey.jobs:
+            for admission in held.get(row.name, ()):
+                row.reason += admission.reason and f". Kueue says {admission.reason}"
         self.places = {place.ticket.request.job: place for place in queued}
         own = {(row.kind, row.name) for row in survey.jobs if row.dag_id}
         self._own_jobs = [(job, pods) for job, pods in with_pods if (job.kind.name, job.name) in own]
@@ -162,7 +165,7 @@ class Surveyor:
     async def _kinds_to_watch(self, cluster: Cluster, namespace: str) -> list[str]:
         """A cluster may have no IPUs, and a Role may be older than Jobs and tickets."""
         if time.monotonic() > self._kinds_due:
-            names = [*KINDS, TICKETS]
+            names = [*KINDS, TICKETS, WORKLOAD]
             try:
                 # A silent server must not use up the survey's time, or the watches and their jobs would be lost.
                 async with asyncio.timeout(ANSWER_SECONDS if self._kinds else None):
@@ -174,6 +177,12 @@ class Surveyor:
             finally:
                 self._kinds_due = time.monotonic() + KINDS_SECONDS if self._kinds else 0
         return self._kinds
+
+
+def _watch(cluster: Cluster, namespace: str, kind: str) -> contextlib.AbstractAsyncContextManager[Informer[Any]]:
+    if kind in KINDS:
+        return cluster.watch(namespace, KINDS[kind])
+    return watch_tickets(cluster, namespace) if kind == TICKETS else cluster.watch_admissions(namespace)
 
 
 async def _silence_of(cluster: Cluster) -> KubeError | None:

@@ -102,7 +102,7 @@ def test_records_open_whole(golden):
     for name, kind in {"history": History, "outcome": Outcome}.items():
         assert contains(kind.model_validate(golden[name]).model_dump(), golden[name]), name
     for name, phase in {"ledger": "running", "closed_ledger": "deleting", "service_ledger": "deleting"}.items():
-        kept = {key: value for key, value in golden[name].items() if key not in ("format", "closed")}
+        kept = without(golden[name], "format", "closed", "result_in_log")
         assert contains(Ledger.model_validate_json(json.dumps(golden[name])).model_dump(), kept | {"phase": phase})
 
 

@@ -95,7 +95,8 @@ class Task:
         self.state, self.try_number, self.clear_number, self._ids = None, 0, 0, itertools.count()
         self.try_id, self.worker, self.triggerer, self.deferral, self.ledger = self._new_id(), None, None, None, None
         self.waits_on_its_worker, self.try_began_at, self.fired_at = None, 0, 0
-        self._later(0, self._schedule)
+        arrivals = world.scenario.arrivals
+        self._later(arrivals[int(task_id[-1])] if arrivals else 0, self._schedule)
 
     @property
     def has_ended(self):

@@ -14,9 +14,12 @@ from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTA
 from tests.simulation.api_servers import REAP_EVERY
 from tests.simulation.budgets import is_beyond_budgets, leaves_no_evidence
 from tests.simulation.cluster import LIMIT
+from tests.simulation.preemption import Preemptions
 
 # A controller that has begun a restart this soon after a failure must be waited for.
 PROMPT = 9
+# A kubelet's report of an exit may take so long.
+REPORT_SECONDS = 3
 # The figures below are the manual's. An orphan goes in the second sweep that sees it.
 SWEEP_SECONDS = 2 * REAP_EVERY + 5
 # After an outage, a server may first have to take the Lease over.
@@ -47,6 +50,7 @@ class Job:
 class Audit:
     def __init__(self, world):
         self.world, self.scenario, self.jobs, self.wrongs = world, world.scenario, {}, []
+        self.preemptions = Preemptions(world)
         # Tasks that ended while nothing could see to their job.
         self.excused, self.cancelled = set(), set()
         # By task: the faults that have struck its workers, less the tries that it has lost to them.
@@ -69,6 +73,18 @@ class Audit:
             return any(run.finished for run in self._runs(job))
         lives = (self._runs(job, instance) for instance in range(len(self.scenario.fates)))
         return all(runs and runs[-1].finished for runs in lives)
+
+    def _has_finished_before(self, job, at):
+        return self._has_finished(job) and all(run.ended_at < at for run in self._runs(job) if run.finished)
+
+    def run_started(self, run):
+        job = self.jobs[run.job]
+        for other in self.world.cluster.runs.values():
+            theirs = self.jobs[other.job]
+            is_rival = theirs.task is job.task and other.instance == run.instance and other is not run
+            is_excused = run.sleeps or other.sleeps or job.by_stale_worker or theirs.by_stale_worker
+            if is_rival and other.is_running and not is_excused and self.scenario.purpose != "serve":
+                self._wrong(f"waste: {run.name} starts while {other.name} still runs")
 
     def excuse(self, task):
         self.excused.add(task)
@@ -181,7 +197,11 @@ class Audit:
     def _check_its_turn(self, job):
         if self.world.faults or self.scenario.hog_seconds or self.scenario.purpose != "finish":
             return
-        priorities = dict(zip(self.world.tasks, self.scenario.priorities, strict=False))
+        priorities = {
+            task: priority or 0 for task, priority in zip(self.world.tasks, self.scenario.priorities, strict=False)
+        }
+        if self.scenario.preemptible and self.scenario.preemptible[self.world.tasks.index(job.task)]:
+            return  # It may use what is idle, and must then give way.
         for ticket in self._tickets():
             is_waiting = ticket.state == "waiting" and ticket.request.job not in self.world.api.objects["ipujobs"]
             # If there is room for both, either waiter may be the quicker.
@@ -207,8 +227,11 @@ class Audit:
         if job.deleted_at is None:
             job.deleted_at, job.given_up = time.time(), bool(self._may_be_ended(job))
             job.is_replaced = self.scenario.purpose == "serve" and self._served() not in (None, job.name)
-            if not (job.given_up or job.is_replaced or self._has_finished(job)):
+            gives_way = self.preemptions.is_needed(job.uid)
+            if not (job.given_up or job.is_replaced or gives_way or self._has_finished(job)):
                 self._wrong(f"waste: the healthy {job.name} was deleted")
+            # One that finishes as it is being stopped cannot be told from one that has only saved.
+            job.given_up |= gives_way and not self._has_finished_before(job, time.time() - REPORT_SECONDS)
             if self._served() == job.name:
                 self._wrong(f"waste: {job.name} was deleted while it was serving")
             is_disturbed = self.world.has_had_cluster_outage or len(self.world.faults) > 1

@@ -34,6 +34,7 @@ class Cluster:
         self.world, self.api, self.spawn = world, world.api, world.process.spawn
         self.reconfigured, self.runs, self._attempts = Signal(), {}, Counter()
         self.pool, self.boards = Pool(self, IPUS), defaultdict(Board)
+        self.hogged = 0
         self.listen("pods", self._on_pod)
         Controller(self, self.pool, node="node")
         self.job_controller = JobController(self)
@@ -69,7 +70,9 @@ class Cluster:
         """Someone else holds all the IPUs but one."""
         stranger = {"metadata": {"uid": "stranger"}}
         await self.pool.take(stranger, 0, IPUS - 1)
+        self.hogged = IPUS - 1
         await asyncio.sleep(seconds)
+        self.hogged = 0
         self.pool.give_back(stranger)
 
     def next_fate(self, instance):
@@ -152,6 +155,7 @@ class Run:
         self.started_at, dice = time.time(), self.world.dice
         self._states = {name: {"running": {"startedAt": self._now()}} for name in self._states}
         self.code = self._variable("IPU_CODE_VERSION")
+        self.world.audit.run_started(self)
         self._announce("Started")
         self._print("started")
         self._report()

@@ -70,9 +70,14 @@ class JobController:
             self._report(job, conditions=[_condition("Suspended", True)])
             await until(lambda: not is_suspended(), self.changed)
             self._report(job, conditions=(conditions := [_condition("Suspended", False)]))
+            if job["spec"].get("podReplacementPolicy") == "Failed":
+                await until(lambda: is_gone() or all(map(self._has_ended, pods.values())), self.changed)  # noqa: B023
 
     def _phase(self, uid):
         return self.pods[uid]["status"]["phase"]
+
+    def _has_ended(self, uid):
+        return self._phase(uid) in ("Succeeded", "Failed") or not self.cluster.runs[uid].exists
 
     def _end_of(self, uids):
         # Under one reading, a pod that is being deleted counts as failed. Under the other, only its phase counts.

@@ -62,5 +62,18 @@ PINNED = {
     "doubt a rank that was counted": Scenario(
         seed=6899, fates=(("ok, removed at once",), ()), faults_at_times={15.7: "kill"}, gang=True
     ),
+    "stop more jobs than are needed": Scenario(
+        runs=4,
+        priorities=(0, 0, 0, 9),
+        preemptible=(False, True, False, False),
+        arrivals=(900, 0, 900, 25),
+        work_seconds=70,
+    ),
+    "charge a preemption": Scenario(
+        runs=2, priorities=(0, 9), preemptible=(True, False), arrivals=(0, 25), work_seconds=70
+    ),
+    "resume beside a pod that saves": Scenario(
+        gang=True, fates=((),), faults_at_times={20: "suspend briefly"}, work_seconds=70
+    ),
     "lose a queued job's pods": Scenario(seed=8666, faults_at_times={19.6: "clear"}, priorities=(0,), work_seconds=70),
 }

@@ -88,6 +88,11 @@ FAULTS = {
     "doubt a rank that was counted": Fault(
         "waste", {"went_wrong(pod, wait) and not is_counted": "went_wrong(pod, wait)"}
     ),
+    "stop more jobs than are needed": Fault(
+        "waste: the healthy", {"elif needed > holders.within_reach:": "elif (needed := holders.within_reach) < 0:"}
+    ),
+    "charge a preemption": Fault("no recovery", {"return Recovery.RESUME": "return Recovery.NONE"}),
+    "resume beside a pod that saves": Fault("waste", {'spec["podReplacementPolicy"] = "Failed"': "pass"}),
     "lose a queued job's pods": Fault("waste", {"job.with_uid(job.uid or seen.pod.job_key)": "job"}),
 }
 

@@ -62,6 +62,9 @@ class Scenario:
     gang: bool = False
     # For each run, if the runs wait their turn in the queue.
     priorities: tuple = ()
+    # For each run: whether it is preemptible, and when it begins.
+    preemptible: tuple = ()
+    arrivals: tuple = ()
     has_sensor: bool = True
     shards: int = 0
     has_code: bool = False
@@ -97,10 +100,21 @@ def drawn(seed):
         return replace(scenario, shards=dice.choice([1, 5, 20]), launcher=False)
     if seed % 7 == 6 and scenario.purpose != "fall back":
         runs = 3 if scenario.purpose == "finish" else scenario.runs
-        return replace(
+        scenario = replace(
             scenario, runs=runs, keep="never", priorities=tuple(dice.choice([0, 5, 10]) for _ in range(runs))
         )
+        return _with_preemption(scenario, dice) if scenario.purpose == "finish" and seed % 2 else scenario
     return scenario
+
+
+def _with_preemption(scenario, dice):
+    return replace(
+        scenario,
+        priorities=(dice.choice([0, None]), *scenario.priorities[1:]),
+        preemptible=tuple(dice.random() < 0.8 for _ in scenario.priorities),
+        arrivals=(0, *(dice.choice([0, 8, 20, 40]) for _ in scenario.priorities[1:])),
+        work_seconds=dice.choice([0, 30, 70]),
+    )
 
 
 def _with_watchdog(scenario, dice):
@@ -182,6 +196,12 @@ def every_death_in_a_replacement(count_steps):
     """Two runs publish a service under one name, and a worker with no retry is lost at any step."""
     plain = Scenario(purpose="serve", runs=2, mode="blocking", retries=0)
     for step, fault in itertools.product(range(count_steps(plain)), ("kill", "drain", "freeze for long")):
+        yield replace(plain, faults_at_steps={step: fault})
+
+
+def every_fault_in_a_preemption(count_steps):
+    plain = Scenario(runs=2, priorities=(0, 9), preemptible=(True, False), arrivals=(0, 25), work_seconds=40)
+    for step, fault in itertools.product(range(0, count_steps(plain), 3), ("kill", "freeze", "lose the reply")):
         yield replace(plain, faults_at_steps={step: fault})
 
 

@@ -32,6 +32,7 @@ def small_cases():
             return play(plain).steps
 
         faults = [*scenario.every_fault_at_every_step(count_steps), *scenario.every_death_in_a_replacement(count_steps)]
+        faults += scenario.every_fault_in_a_preemption(count_steps)
     restarts = [*scenario.every_reading_of_every_fate(), *scenario.every_slow_restart()]
     return [*scenario.every_fate_of_two_instances(), *restarts, *faults]
 
@@ -61,7 +62,7 @@ def _simpler(failing, play):
         for key in getattr(failing, name):
             yield replace(failing, **{name: _without(getattr(failing, name), key)})
     for field in fields(Scenario):
-        is_tied = field.name == "runs" and failing.priorities
+        is_tied = field.name in ("runs", "priorities") and failing.priorities
         if getattr(failing, field.name) != getattr(plain, field.name) and not is_tied:
             yield replace(failing, **{field.name: getattr(plain, field.name)})
     for name in failing.readings.model_dump(exclude_defaults=True):

@@ -50,7 +50,8 @@ class World:
         self.cluster_down_until = self.airflow_down_until = self.watches_stalled_at = self.logs_muted_at = 0
         self.api_down_since = self.api_down_until = self._edits = 0
         self.unreached_points, self.points_of_steps, self.undeletable = dict(scenario.faults_at_points), {}, None
-        self.api, self.audit = ApiServer(self.process, scenario.job_quota), Audit(self)
+        self.api = ApiServer(self.process, scenario.job_quota)
+        self.audit = Audit(self)
         self.cluster, self._is_over = Cluster(self), False
         self.database, self.api_servers = Database(self), []
 
@@ -186,8 +187,10 @@ class World:
     def _change_the_scene(self, fault):
         if fault == "stall the watches":
             self.watches_stalled_at = time.time()
-        elif fault == "suspend":
-            self.process.spawn(self.cluster.job_controller.suspend(self.dice.choice([5, 100])))
+        elif fault.startswith("suspend"):
+            self.process.spawn(
+                self.cluster.job_controller.suspend(0.1 if "briefly" in fault else self.dice.choice([5, 100]))
+            )
         elif fault == "mute the logs":
             self.logs_muted_at = time.time()
         elif fault == "expire the events":
@@ -231,6 +234,7 @@ class World:
             restart_policy=policy, keep=scenario.keep, wait=scenario.purpose != "detach", **self._watchdog()
         )
         options.ipu_priority = scenario.priorities[run] if scenario.priorities else None
+        options.preemptible = bool(scenario.preemptible and scenario.preemptible[run])
         workload = Workload(**workload)
         return lambda owner: plan_workload(workload, options, owner, "main", "default", 64)
 

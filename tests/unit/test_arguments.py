@@ -307,3 +307,18 @@ sys.exit(str({"kubernetes", "aiohttp", "rattler", "airflow_ipu.sandbox"} & sys.m
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("more", "words"), [({"accelerator": "nvidia"}, "Kueue"), ({"wait": False}, "wait=True")])
+def test_preemptible_is_refused_where_nothing_would_honour_it(more, words):
+    with pytest.raises(IPUSpecError, match=f"preemptible: .*{words}"):
+        IPUTrainingOperator(task_id="a", image="image", command="true", preemptible=True, **more)
+
+
+@pytest.mark.parametrize(
+    ("fallback", "queue"),
+    [({"devices": 1}, "team"), ({"placement": {}}, "team"), ({"placement": {"queue": None}}, None)],
+)
+def test_107_a_fallback_to_the_same_devices_waits_in_the_same_queue(fallback, queue):
+    workload = Workload(image="image", accelerator="nvidia", devices=4, placement={"queue": "team"})
+    assert workload.instead(Fallback(accelerator="nvidia", image="image", **fallback)).placement.queue == queue

@@ -6,7 +6,8 @@ import pytest
 
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.kinds.base import JobPhase, JobStatus
-from airflow_ipu.lifecycle.queue.order import Counts, Turn, places
+from airflow_ipu.lifecycle.queue.holders import Counts
+from airflow_ipu.lifecycle.queue.order import Turn, places
 from airflow_ipu.lifecycle.queue.tickets import Request, Ticket
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, PRIORITY_ANNOTATION, SERVICE_LABEL
 
@@ -24,7 +25,7 @@ def job(name="holder", **fields):
 
 
 @pytest.mark.parametrize("fields", [{"phase": JobPhase.COMPLETED, "finished_at": 1000}, {"deleting_since": 1000}])
-@pytest.mark.parametrize(("now", "turns"), [(1299, [Turn.NEXT, Turn.LATER]), (1300, [Turn.BLOCKED, Turn.NOW])])
+@pytest.mark.parametrize(("now", "turns"), [(1299, [Turn.SOON, Turn.LATER]), (1300, [Turn.BLOCKED, Turn.NOW])])
 def test_a_job_that_is_over_is_waited_for_only_so_long(fields, now, turns):
     tickets = [ticket("urgent", 9, 16), ticket("small", 0, 1)]
     assert [place.turn for place in places(tickets, [job(**fields)], ONE_HELD, now)] == turns
@@ -48,3 +49,33 @@ def test_the_ipus_of_a_job_that_has_ended_are_held_until_its_task_is_done(phase,
 def test_so_is_a_job_that_has_failed_with_no_time_of_completion(now, turn):
     failed = job(phase=JobPhase.FAILED, status_written_at=1000, metadata={})
     assert places([ticket("urgent", 9, 16), ticket("small", 0, 1)], [failed], ONE_HELD, now)[1].turn is turn
+
+
+def running(name, priority, ipus, since=0, is_preemptible=True):
+    request = Request(job=name, priority=priority, since=since, ipus=ipus, instances=1, is_preemptible=is_preemptible)
+    return Ticket(name, name, "1", request, "started", name, None, 0, job(name, devices=ipus))
+
+
+@pytest.mark.parametrize(
+    ("holders", "needed", "victims"),
+    [
+        ([running("a", 0, 8), running("b", 0, 8, since=1)], 8, ["b"]),
+        ([running("a", 0, 8), running("b", 1, 8, since=1)], 8, ["a"]),
+        ([running("a", 0, 2), running("b", 1, 8), running("c", 2, 4)], 8, ["b"]),
+        ([running("a", 0, 8), running("b", 0, 8, is_preemptible=False)], 16, []),
+        ([running("a", 0, 8), running("b", 10, 8)], 16, []),
+    ],
+)
+def test_the_fewest_of_the_lowest_and_newest_give_way_or_none_if_that_is_not_enough(holders, needed, victims):
+    used = sum(each.request.ipus for each in holders)
+    [place] = places(
+        [*holders, ticket("urgent", 9, needed)], [each.as_job for each in holders], Counts(16, used, used), 0
+    )
+    assert [victim.job.name for victim in place.victims] == victims
+
+
+def test_ipus_that_are_on_their_way_spare_a_job():
+    holders = [running("a", 0, 8), replace(running("b", 0, 8), state="stopping", stopped_by=30)]
+    for still_counted in (8, 16):
+        order = places([*holders, ticket("urgent", 9, 8)], [holders[0].as_job], Counts(16, *[still_counted] * 2), 0)
+        assert (order[0].turn, order[0].victims) == (Turn.SOON, ())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from airflow_ipu.kinds.base import JobPhase, JobStatus
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle.job.history import History, PodRun
@@ -17,9 +19,56 @@ def suspended(job: JobStatus, history: History, wait: JobWait, now: float) -> Ve
     if not job.is_suspended:
         return None
     since = max([wait.since, *(pod.ended_at or now for pod in history.pods.values())])
-    reason = "Preempted, and waiting to be resumed" if history.pods else "Waiting for its queue to admit it"
-    message = f"After {{limit}}, {wait.job} is still suspended. Is Kueue installed, and has its queue room?"
-    return within(Pending("waiting", reason), since, wait.timeouts.partition, now, "partition_timeout", message)
+    why = f". Kueue says {history.kueue_reason}" if history.kueue_reason else ""
+    pending = Pending(
+        "waiting",
+        ("Preempted, and waiting to be resumed" if history.pods else "Waiting for its queue to admit it") + why,
+    )
+    message = f"After {{limit}}, {wait.job} is still suspended{why or '. Is Kueue installed, and has its queue room?'}"
+    verdict = within(pending, since, wait.timeouts.partition, now, "partition_timeout", message)
+    if isinstance(verdict, Pending) and history.inadmissible_since:
+        message = f"{wait.job} cannot be admitted, and that has not changed in {{limit}}{why}."
+        return within(verdict, history.inadmissible_since, wait.timeouts.pod_error, now, "never_fits", message)
+    return verdict
+
+
+def never_starts(instances: Instances, wait: JobWait, now: float) -> Verdict | None:
+    """Kueue requeues a job whose pods are slow to start, and would do so for ever."""
+    limit = wait.timeouts.pod_start
+    for pods in (pods for instance in instances for pods in instance.roles.values()):
+        unstarted = list(itertools.takewhile(lambda pod: not pod.started_at, reversed(pods)))
+        spent = sum((pod.stop_asked_at or pod.ended_at or now) - pod.created_at for pod in unstarted)
+        if limit is not None and spent >= limit and any(pod.preempted for pod in unstarted):
+            why = next(filter(None, (pod.why_not_started for pod in unstarted)), "It gives no reason")
+            message = f"After {limit:g} s over all its admissions, pod {pods[-1].name} has not started. {why}"
+            return Failure(code="start_timeout", message=message, pod=pods[-1].name)
+    return None
+
+
+def resumed_in_part(instances: Instances, history: History, wait: JobWait) -> Verdict | None:
+    """Kubernetes resumes a Job index by index, where a gang must start as one. Only its own task can see to that."""
+    job = instances.job
+    preempted = [pod for pod in history.pods.values() if pod.preempted]
+    if not (preempted and isinstance(wait, waits.OwnerWait)) or job.ended:
+        return None
+    saving = [pod for pod in preempted if not pod.ended]
+    has_finished_a_rank = bool(job.succeeded_roles) or any(pod.succeeded for pod in instances.latest)
+    is_overlapping = bool(saving) and any(not pod.preempted for pod in instances.live)
+    # No pod replaces one whose node is lost.
+    is_stuck = not job.is_suspended and any(pod.ended and pod.exit_code is None and not pod.gone for pod in preempted)
+    if job.workers > 1 and has_finished_a_rank and saving and job.is_suspended:
+        return stopping_of(saving, "restarting") or Pending("restarting")
+    if is_stuck or (job.workers > 1 and (has_finished_a_rank or is_overlapping)):
+        return Failure(code="preempted", message=f"{wait.job} was preempted, and cannot be resumed as a whole.")
+    return None
+
+
+def refused_by_quota(job: JobStatus, history: History, wait: JobWait) -> Failure | None:
+    refusal = next((text for text in (history.refusal, job.message) if "failed quota" in text), None)
+    if refusal is None:
+        return None
+    advice = "The namespace's quota needs each pod's CPU and memory, so set host=Host(cpu=..., memory=...)."
+    return Failure(code="bad_spec", action="fail", message=f"The pods of {wait.job} cannot be made. {advice} {refusal}")
 
 
 def waiting_for_nodes(instances: Instances, history: History, wait: JobWait, now: float) -> Verdict | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import Field
 
 from airflow_ipu.kinds.base import MAX_MESSAGE_BYTES, ContainerStatus, JobStatus, Obstacle, PodStatus
+from airflow_ipu.kinds.kueue import Admission
 from airflow_ipu.kinds.objects import STOP_SLACK
 from airflow_ipu.lifecycle.logs.transcript import Transcript
 from airflow_ipu.lifecycle.progress.activity import Activity
@@ -56,6 +58,8 @@ class PodRun:
     init_container: str = ""
     # What its events say is in its way. It is not saved, since nothing would be saved when it clears.
     obstacle: Obstacle | None = Field(default=None, exclude=True)
+    # The last reason that it gave, since its status no longer does once it has been stopped.
+    why_not_started: str = ""
     ready: bool = False
     restarts_in_place: int = 0
     exit_code: int | None = None
@@ -119,6 +123,12 @@ class PodRun:
         return self.reason == "Vanished"
 
 
+class GaveWay(NamedTuple):
+    at: float
+    # In words.
+    to: str
+
+
 class ProgressSummary(Stored):
     """How far a running job has got."""
 
@@ -145,6 +155,10 @@ class History(Stored):
     status_text: str = stored_as("word", "status_text", "")
     # Why its controller cannot make its pods, from the job's events.
     refusal: str = ""
+    gave_way: GaveWay | None = None
+    # What Kueue says of a job that it has not admitted, and since when that has been something which will not pass.
+    kueue_reason: str = ""
+    inadmissible_since: float | None = None
     status_since: float = stored_as("word_at", "status_since", 0)
     timeline: list[Moment] = stored_as("story", "timeline", [])
     # As of the newest attempt in the timeline.
@@ -255,6 +269,10 @@ class History(Stored):
                 run.preempted = False
                 self.admitted_at = self.admitted_at or self._admission_by(run, job)
 
+    def see_admission(self, admission: Admission | None, now: float) -> None:
+        self.kueue_reason = admission.reason if admission else ""
+        self.inadmissible_since = (self.inadmissible_since or now) if admission and admission.is_hopeless else None
+
     def see_obstacle(self, uid: str, obstacle: Obstacle | None, now: float) -> None:
         run = self.pods[uid]
         if run.waits_silently:
@@ -341,6 +359,9 @@ def _see_containers(run: PodRun, pod: PodStatus, job: JobStatus, now: float) -> 
         run.obstacle = None
         run.stuck_at = None
     run.stuck_at = run.stuck_at or (now if run.is_stuck else None)
+    if run.started_at or not (pod.stop_asked_at or main.exit_code is not None):
+        waiting_for = f"Its init container {run.init_container} is running" if run.init_container else run.message
+        run.why_not_started = "" if run.started_at else ": ".join(filter(None, (run.reason, waiting_for)))[:500]
     return main
 
 

@@ -103,6 +103,10 @@ class Instances(list[Instance]):
         """Those of the controller's restarts that were seen to follow a fault of the infrastructure."""
         return max(self.attempts - 1 - sum(instance.own_failures for instance in self), 0)
 
+    @property
+    def preemptions(self) -> int:
+        return max((sum(pod.preempted for pod in pods) for each in self for pods in each.roles.values()), default=0)
+
     def _places_for(self, pod: PodRun) -> list[list[PodRun]]:
         """The roles that a pod of no known instance might have."""
         is_launcher = pod.worker is None

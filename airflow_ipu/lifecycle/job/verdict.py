@@ -12,7 +12,16 @@ from dataclasses import replace
 from airflow_ipu.kinds import KINDS
 from airflow_ipu.kinds.base import JobStatus, Restart
 from airflow_ipu.kinds.objects import STOP_SLACK
-from airflow_ipu.lifecycle.job.admission import before_admission, starting_of, stopping_of, suspended, waiting_for_nodes
+from airflow_ipu.lifecycle.job.admission import (
+    before_admission,
+    never_starts,
+    refused_by_quota,
+    resumed_in_part,
+    starting_of,
+    stopping_of,
+    suspended,
+    waiting_for_nodes,
+)
 from airflow_ipu.lifecycle.job.history import STARTING, History, PodRun
 from airflow_ipu.lifecycle.job.instances import Instances, first_to_fail
 from airflow_ipu.lifecycle.job.pending import SHORT_GRACE, Pending, Reached, Verdict, within
@@ -47,6 +56,8 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
         return _job_going(job, wait, now) if job and exists else _pods_going(history, wait, now)
     if isinstance(wait, waits.PartitionReady) and (history.admitted_at or (job and job.has_run)):
         return Reached()
+    if job is None and history.gave_way:
+        return _giving_way(history, wait, now)
     if job is None:
         return _deleted(wait) if wait.job.uid else Pending("waiting", f"Waiting for {wait.job} to be created")
     instances = Instances(job, history)
@@ -55,7 +66,10 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
         return alarm
     if _is_batch(wait) and any(instance.succeeded for instance in instances):
         return Reached()
-    if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) and (completion := _completion(instances)):
+    completion = _completion(instances) if isinstance(wait, waits.JobFinished | waits.OwnJobFinished) else None
+    if history.gave_way and not isinstance(completion, Reached):
+        return _giving_way(history, wait, now)
+    if completion:
         return completion
     if (not exists or job.deleting_since) and not job.kind.evictable:
         return _deleted(wait)
@@ -66,6 +80,9 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
     verdict = (
         (isinstance(wait, RunWait) and _hopeless(instances, history, wait))
         or _batch_goes_on(instances, wait)
+        or refused_by_quota(job, history, wait)
+        or never_starts(instances, wait, now)
+        or resumed_in_part(instances, history, wait)
         or suspended(job, history, wait, now)
         or (isinstance(wait, RunWait) and _after_failure(instances, history, wait, now))
         or waiting_for_nodes(instances, history, wait, now)
@@ -75,6 +92,14 @@ def _assess(job: JobStatus | None, history: History, wait: JobWait, now: float, 
     if isinstance(verdict, Pending) and isinstance(wait, RunWait):
         return _watched(verdict, instances, history, wait, now)
     return verdict
+
+
+def _giving_way(history: History, wait: JobWait, now: float) -> Verdict:
+    assert history.gave_way
+    until = _pods_gone_by(history, history.gave_way.at)
+    if now < until:
+        return Pending("restarting", until=until)
+    return Failure(code="preempted", message=f"{wait.job} gave way to {history.gave_way.to}.")
 
 
 def _watched(pending: Pending, instances: Instances, history: History, wait: RunWait, now: float) -> Verdict:
@@ -289,7 +314,12 @@ def _job_going(job: JobStatus, wait: waits.JobGone, now: float) -> Verdict:
 def _pods_going(history: History, wait: waits.JobGone, now: float) -> Verdict:
     """Pods outlive their job by their grace period, and must not share a checkpoint folder with a successor."""
     # One that has not been reported as running may have started all the same.
-    live = (pod for pod in history.pods.values() if not pod.ended)
-    ends = (pod.stop_due_at + STOP_SLACK if pod.stop_due_at else wait.since + COLLECTOR_LAG for pod in live)
-    until = max(ends, default=0)
+    until = _pods_gone_by(history, wait.since)
     return Pending("waiting", until=until) if now < until else Reached()
+
+
+def _pods_gone_by(history: History, deleted_at: float) -> float:
+    live = (pod for pod in history.pods.values() if not pod.ended)
+    return max(
+        (pod.stop_due_at + STOP_SLACK if pod.stop_due_at else deleted_at + COLLECTOR_LAG for pod in live), default=0
+    )

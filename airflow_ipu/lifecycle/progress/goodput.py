@@ -39,7 +39,8 @@ def usage_of(ref: JobRef, job: JobStatus, history: History, now: float) -> JobUs
     # A pod's own devices are free once it has ended. A partition is held until its job is deleted.
     if not job.kind.uses_partitions and (job.ended or job.kind.evictable) and (ended_at := end_of(instances)):
         return usage.released(ended_at)
-    return usage.released(job.deleting_since) if job.deleting_since else usage
+    # One that gives way holds its IPUs while it saves.
+    return usage.released(job.deleting_since) if job.deleting_since and not history.gave_way else usage
 
 
 def _partition_sizes(instances: Instances, history: History) -> list[Size]:

@@ -24,9 +24,12 @@ JOB_UID = PREFIX + "job-uid"
 # When another waiter asked whether this one is still there, until it answers; and when it last showed life.
 ASKED = PREFIX + "asked"
 HEARD = PREFIX + "heard"
+# Once its job has been told to give way: to whom, in words, and by when its pods will have stopped.
+GAVE_WAY = PREFIX + "gave-way"
+STOPPED_BY = PREFIX + "stopped-by"
 
 # A ticket stays while its job runs, so that it keeps the task's place if that job has to be submitted again.
-State = Literal["waiting", "started", "done"]
+State = Literal["waiting", "started", "stopping", "done"]
 
 
 class Request(Stored):
@@ -38,6 +41,9 @@ class Request(Stored):
     instances: int = Field(ge=1)
     # The job can work with fewer than all its instances.
     is_flexible: bool = False
+    is_preemptible: bool = False
+    # Its job has a masked value, so its worker creates that, and the ticket does not hold it.
+    lacks_its_job: bool = False
     # The ConfigMaps of its code, which the ticket owns until the job does.
     parts: list[str] = []
 
@@ -54,6 +60,13 @@ class Ticket:
     heard_at: float
     # Stands for its job where ownership is judged.
     as_job: JobStatus
+    gave_way: str = ""
+    stopped_by: float = 0
+
+    @property
+    def rank(self) -> tuple[int, float, str]:
+        """Higher priority first, and then older."""
+        return -self.request.priority, self.request.since, self.name
 
 
 def read_ticket(raw: Json) -> Ticket | None:
@@ -72,6 +85,8 @@ def read_ticket(raw: Json) -> Ticket | None:
             float(notes[ASKED]) if notes[ASKED] else None,
             float(notes[HEARD]),
             replace(JobStatus(IPU_JOB, **job_metadata(raw)), name=request.job),
+            notes.get(GAVE_WAY, ""),
+            float(notes.get(STOPPED_BY) or 0),
         )
     except (KeyError, ValueError):
         return None
@@ -80,9 +95,11 @@ def read_ticket(raw: Json) -> Ticket | None:
 def config_map(request: Request, job: Json, owner: Owner, now: float) -> Json:
     labels = {TICKET_LABEL: "true", INSTALLATION_LABEL: installation_label(owner.installation)}
     notes = {OWNER_ANNOTATION: owner.model_dump_json(), REQUEST: request.brief_json(), STATE: "waiting", JOB_UID: ""}
+    notes |= {GAVE_WAY: "", STOPPED_BY: ""}
+    held = {} if request.lacks_its_job else job
     return {
         "metadata": {"name": owner.ticket_name, "labels": labels, "annotations": notes | heard(now)},
-        "binaryData": {"job": base64.b64encode(zlib.compress(json.dumps(job).encode())).decode()},
+        "binaryData": {"job": base64.b64encode(zlib.compress(json.dumps(held).encode())).decode()},
     }
 
 

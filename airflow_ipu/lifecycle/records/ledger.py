@@ -20,7 +20,7 @@ from airflow_ipu.spec.options import RestartPolicy, RunOptions
 Phase = Literal["preparing", "submitting", "attaching", "queued", "running", "releasing", "deleting", "done"]
 
 
-KEPT_BY_A_RETRY = ("began_at", "timeline", "snapshots", "bad_nodes", "ipu_seconds", "totals", "job_uids")
+KEPT_BY_A_RETRY = ("began_at", "timeline", "snapshots", "bad_nodes", "ipu_seconds", "totals", "job_uids", "preemptions")
 
 
 class Serving(Record):
@@ -57,6 +57,8 @@ class Ledger(Stored):
     submitted: Submitted | None = None
     # The job for which the task's ticket was last made, until that ticket is withdrawn.
     ticket_for: JobRef | None = stored_as("ticket", "ticket_for", None)
+    # It has no priority, but others were waiting when it came to submit.
+    has_joined_queue: bool = False
     # By the first choice that runs it. A retry keeps these, and a clear does not.
     snapshots: dict[int, Snapshot] = {}
     # Jobs that must be gone before another starts, or the task ends.
@@ -68,6 +70,7 @@ class Ledger(Stored):
     # Where a device has failed, or a kubelet has rejected a pod.
     bad_nodes: list[str] = []
     restarts: int = 0
+    preemptions: int = 0
     ipu_seconds: float = 0
     # Of its runs before it was last cleared, where Airflow has kept their ledgers.
     ipu_seconds_before_clear: float = 0

@@ -26,6 +26,7 @@ Code = (
         "no_code",
         "cluster",
         "shards_failed",
+        "preempted",
     ]
     | TimeoutCode
 )
@@ -104,6 +105,8 @@ class Outcome(Stored):
     # The controller's restarts, and how many of those the program was not to blame for.
     restarts: int = 0
     infra_restarts: int = 0
+    # How often Kueue stopped the job, and resumed it.
+    preemptions: int = 0
     ipu_seconds: float = 0
     waited: float = 0
     ran: float = 0
@@ -116,6 +119,10 @@ class Outcome(Stored):
     def is_unreached(self) -> bool:
         """Whoever waited could not read the cluster, so this says nothing of the job."""
         return self.failure is not None and self.failure.code == "cluster"
+
+    @property
+    def was_preempted(self) -> bool:
+        return self.failure is not None and self.failure.code == "preempted"
 
     def values(self) -> list[Any]:
         return [None if text is None else json.loads(text) for text in self.results]

@@ -113,6 +113,7 @@ class OwnerWait(RunWait):
 
 class OwnJobFinished(OwnerWait):
     goal = "finished"
+    is_preemptible: bool = False
 
 
 class ServiceReady(OwnerWait):

@@ -60,6 +60,10 @@ class QuotaFull:
     message: str
 
 
+class OthersWait:
+    """The job has no priority, and would take IPUs that are held for a ticket."""
+
+
 class NameTaken:
     """By a job that is not this task's to take over."""
 
@@ -74,6 +78,14 @@ class Enqueue:
 
 class Queued:
     pass
+
+
+@dataclass
+class Start:
+    """Create the job whose turn has come, and whose ticket does not hold it."""
+
+    job: JobRef
+    choice: Choice
 
 
 @dataclass
@@ -161,7 +173,9 @@ class WaitEnded:
 
 
 # An Outcome asks for the task to end with it. Any action can end in a Failure.
-Action = Prepare | Pack | Create | Enqueue | Withdraw | Find | Retain | Publish | Delete | Abandon | Wait | Outcome
+Action = (
+    Prepare | Pack | Create | Enqueue | Start | Withdraw | Find | Retain | Publish | Delete | Abandon | Wait | Outcome
+)
 Event = (
     Prepared
     | Packed
@@ -170,6 +184,7 @@ Event = (
     | Withdrawn
     | QuotaFull
     | NameTaken
+    | OthersWait
     | Found
     | Released
     | Deleted

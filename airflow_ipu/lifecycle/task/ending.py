@@ -38,6 +38,8 @@ def end_job(step: Step, outcome: Outcome) -> None:
     why = "" if failure.code in ("job_failed", "hung") and failure.pod else f"{failure.message} "
     if recovery is Recovery.REQUEUE:
         _requeue(step, outcome, why)
+    elif recovery is Recovery.RESUME:
+        _resume(step, why)
     elif recovery is Recovery.FALLBACK:
         _fall_back(step, why)
     else:
@@ -46,6 +48,7 @@ def end_job(step: Step, outcome: Outcome) -> None:
 
 def count_job(ledger: Ledger, outcome: Outcome) -> None:
     ledger.ipu_seconds += outcome.ipu_seconds
+    ledger.preemptions += max(outcome.preemptions, outcome.was_preempted)
     ledger.timeline += outcome.timeline
     ledger.totals = ledger.totals.including(outcome, ledger.waiting_since)
     if outcome.failure and outcome.failure.bad_node:
@@ -83,6 +86,12 @@ def _requeue(step: Step, outcome: Outcome, why: str) -> None:
     ledger.not_before = step.now + back_off(step.plan.options.timeouts.back_off, ledger.requeues)
     ledger.requeues += 1
     step.tell("waiting", f"{why}Queueing again")
+
+
+def _resume(step: Step, why: str) -> None:
+    step.ledger.waiting_since = step.now
+    step.ledger.requeues = 0
+    step.tell("waiting", f"{why}Queueing again, to resume. No restart is charged")
 
 
 def _fall_back(step: Step, why: str) -> None:

@@ -31,7 +31,7 @@ def _take_over(step: Step, found: actions.Found) -> None:
     else:
         if saved:
             ending.count_job(ledger, saved)
-            ledger.restarts += saved.restarts + bool(saved.ipu_seconds)
+            ledger.restarts += saved.restarts + (bool(saved.ipu_seconds) and not saved.was_preempted)
         step.give_up_job()
         ledger.phase = "preparing"
         ledger.waiting_since = step.now
@@ -63,15 +63,19 @@ def wait_for_turn(step: Step) -> waits.JobStarted:
     )
 
 
-def leave_queue(step: Step, ended: actions.WaitEnded) -> None:
+def leave_queue(step: Step, ended: actions.WaitEnded) -> actions.Start | None:
     """A trigger goes on to follow the job that it has started, so this may be that job's outcome already."""
     outcome = ended.outcome
+    if not (outcome.uid or outcome.failure):
+        step.ledger.timeline += outcome.timeline
+        return actions.Start(step.job, step.choice)
     step.ledger.phase = "running"
     step.identify_job(step.job.with_uid(outcome.uid))
     if outcome.failure or outcome.goal != "started":
         ending.end_job(step, outcome)
     elif step.plan.purpose is Purpose.DETACH:
         step.ledger.timeline += outcome.timeline
+    return None
 
 
 def follow_job(step: Step) -> waits.RunWait | None:
@@ -99,7 +103,7 @@ def _owners_wait(step: Step) -> waits.OwnerWait:
     options = step.plan.options
     attempts = ledger.policy_restarts + ledger.infra_restarts
     kind = waits.ServiceReady if step.plan.serving else waits.OwnJobFinished
-    return kind(
+    wait = kind(
         job=step.job,
         since=ledger.waiting_since,
         deadline=ledger.deadline,
@@ -116,6 +120,9 @@ def _owners_wait(step: Step) -> waits.OwnerWait:
         earlier_seconds=ledger.totals.on_devices,
         best_step=ledger.totals.metrics.best_step,
     )
+    if isinstance(wait, waits.OwnJobFinished):
+        wait.is_preemptible = options.preemptible and wait.ticket_name is not None
+    return wait
 
 
 def stop_following(step: Step, ended: actions.WaitEnded) -> Outcome | None:

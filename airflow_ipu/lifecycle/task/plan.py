@@ -12,7 +12,7 @@ from airflow_ipu.lifecycle.queue.tickets import Request
 from airflow_ipu.lifecycle.records.ledger import Ledger, Serving, Submitted
 from airflow_ipu.lifecycle.records.outcome import Goal, JobRef
 from airflow_ipu.lifecycle.records.waits import Batch, Logs
-from airflow_ipu.spec import build, delivery, naming, ranks, shards
+from airflow_ipu.spec import build, delivery, naming, ranks, shards, shutdown
 from airflow_ipu.spec.advice import warnings_for
 from airflow_ipu.spec.code import Code, Snapshot
 from airflow_ipu.spec.manifest import add_task_env, restart_policy_of
@@ -50,9 +50,13 @@ class Choice:
     code: Code | None = None
     # The choice whose snapshot this one runs: its own, or the first.
     code_of: int = 0
-    # In the provider's queue. With None, the job is created at once.
+    # In the provider's queue. With None, the job is created at once, unless others are waiting there.
     priority: int | None = None
     has_several_ranks: bool = False
+
+    def priority_in(self, ledger: Ledger) -> int | None:
+        has_joined = ledger.has_joined_queue and self.kind.uses_partitions
+        return 0 if self.priority is None and has_joined else self.priority
 
     def snapshot_in(self, ledger: Ledger) -> Snapshot | None:
         return ledger.snapshots.get(self.code_of) if self.code else None
@@ -112,6 +116,8 @@ class Plan:
         choice.kind.limit_restarts(body, self.policy, ledger.restarts_left(self.policy))
         if snapshot := choice.snapshot_in(ledger):
             delivery.set_source(choice.kind.pod_template(body), snapshot, name)
+        if self.options.timeouts.shutdown is not None:
+            shutdown.allow(self.options.timeouts.shutdown, choice.kind.pod_template(body), body["spec"].get("launcher"))
         if ledger.bad_nodes:
             build.avoid_nodes(choice.kind.pod_template(body), ledger.bad_nodes)
         if self.batch:
@@ -126,8 +132,8 @@ class Plan:
         }
         if self.options.keep_for is not None:
             metadata["annotations"][naming.KEEP_FOR_ANNOTATION] = str(round(self.options.keep_for))
-        if choice.priority is not None:
-            metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(choice.priority)
+        if (priority := choice.priority_in(ledger)) is not None:
+            metadata["annotations"][naming.PRIORITY_ANNOTATION] = str(priority)
         if choice.has_several_ranks:
             metadata["annotations"][naming.SEVERAL_RANKS_ANNOTATION] = "true"
         if self.batch:
@@ -143,7 +149,7 @@ class Plan:
             metadata["annotations"][naming.SECRETS_ANNOTATION] = places
         return body
 
-    def request(self, choice: Choice, name: str, ledger: Ledger) -> Request:
+    def request(self, choice: Choice, name: str, ledger: Ledger, body: Json) -> Request:
         snapshot = choice.snapshot_in(ledger)
         return Request(
             job=name,
@@ -151,6 +157,8 @@ class Plan:
             since=ledger.began_at or ledger.waiting_since,
             ipus=choice.devices,
             instances=choice.instances,
+            is_preemptible=self.options.preemptible,
+            lacks_its_job=naming.SECRETS_ANNOTATION in body["metadata"]["annotations"],
             is_flexible=self.batch is not None,
             parts=delivery.part_names(snapshot, name) if snapshot else [],
         )
@@ -181,7 +189,7 @@ def plan_manifest(job: Json, options: RunOptions, owner: Owner, conn_id: str, na
     its_namespace = metadata.pop("namespace", None)
     choice = Choice(IPU_JOB, job, conn_id, namespace or its_namespace, instances=job["spec"]["jobInstances"])
     choice.devices = int(job["spec"]["ipusPerJobInstance"])
-    choice.priority = options.ipu_priority
+    choice.priority = options.priority
     readable = metadata.get("name") or metadata.get("generateName")
     return Plan([choice], options, restart_policy_of(job), readable)
 
@@ -197,6 +205,10 @@ def plan_workload(
         raise InvalidSpec(
             "wait: must be True for a service, or with fallback or shards, since nothing else would take the next step"
         )
+    if options.preemptible and workload.port:
+        raise InvalidSpec("preemptible: a service is never stopped for another job")
+    if options.preemptible and workload.accelerator:
+        raise InvalidSpec("preemptible: is only for IPUs. Kueue shares out other devices, so use Placement(queue=...)")
     if not options.wait and workload.accelerator and workload.workers > 1:
         raise InvalidSpec(
             "wait: must be True for several workers off IPUs, since only the task can restart them together"
@@ -223,7 +235,7 @@ def plan_workload(
             claim=variant.storage.claim if variant.storage else None,
             code=variant.code,
             code_of=number if variant.code != workload.code else 0,
-            priority=options.ipu_priority if kind.uses_partitions else None,
+            priority=options.priority if kind.uses_partitions else None,
             has_several_ranks=ranks.has_several_in_a_pod(variant),
         )
 

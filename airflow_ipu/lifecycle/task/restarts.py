@@ -18,9 +18,10 @@ class Recovery(Enum):
     NONE = auto()
     POLICY_RESTART = auto()
     INFRA_RESTART = auto()
-    # These two are for a job that never ran, and are charged to no budget.
+    # These are charged to no budget.
     REQUEUE = auto()
     FALLBACK = auto()
+    RESUME = auto()
 
 
 def back_off(first: float, times: int) -> float:
@@ -57,6 +58,8 @@ def recovery_from(failure: Failure | None, ledger: Ledger, plan: Plan) -> Recove
         return Recovery.NONE
     if failure.code in ("partition_timeout", "never_fits", "controller_timeout"):
         return Recovery.FALLBACK if ledger.choice + 1 < len(plan.choices) else Recovery.NONE
+    if failure.code == "preempted":
+        return Recovery.RESUME
     if failure.code == "turned_away":
         return Recovery.REQUEUE
     if failure.code not in ("job_failed", "hung") or failure.is_final:

@@ -45,7 +45,7 @@ def submit(step: Step) -> Action | None:
         return ending.fail(step, Failure(code="partition_timeout", message=message))
     if step.now < ledger.not_before:
         return waits.Pause(until=min(ledger.not_before, give_up_at), deadline=ledger.deadline)
-    if step.choice.priority is None:
+    if step.choice.priority_in(ledger) is None:
         return actions.Create(step.job, step.choice)
     ledger.ticket_for = step.job
     return actions.Enqueue(step.job, step.choice)
@@ -64,7 +64,7 @@ def _keeps_its_place(step: Step, ticket_for: JobRef) -> bool:
     """A ticket whose job has been started can start no other, so it may stay until it is given the next one."""
     is_same_queue = (ticket_for.conn_id, ticket_for.namespace) == (step.job.conn_id, step.job.namespace)
     is_spent_or_ours = ticket_for.uid is not None or ticket_for.name == step.job.name
-    return step.choice.priority is not None and is_same_queue and is_spent_or_ours
+    return step.choice.priority_in(step.ledger) is not None and is_same_queue and is_spent_or_ours
 
 
 def keep_snapshot(step: Step, packed: actions.Packed) -> None:
@@ -82,7 +82,11 @@ def start_running(step: Step, created: actions.Created) -> None:
 def join_queue(step: Step, _: actions.Queued) -> None:
     step.ledger.phase = "queued"
     step.ledger.submitted = step.plan.summary(step.choice, step.ledger)
-    step.tell("waiting", f"Queued {step.job}, for {step.choice}, with priority {step.choice.priority}")
+    step.tell("waiting", f"Queued {step.job}, for {step.choice}, with priority {step.choice.priority_in(step.ledger)}")
+
+
+def wait_like_the_others(step: Step, _: actions.OthersWait) -> None:
+    step.ledger.has_joined_queue = True
 
 
 def wait_for_quota(step: Step, full: actions.QuotaFull) -> None:

@@ -28,6 +28,8 @@ from airflow_ipu.runtime.logs.podlog import PodLog
 from airflow_ipu.runtime.logs.task_log import TaskLog, tell_news
 from airflow_ipu.runtime.progress.checker import LogChecker
 from airflow_ipu.runtime.progress.monitor import Monitor
+from airflow_ipu.runtime.queue.giving_way import GivingWay
+from airflow_ipu.runtime.queue.order import queue_of
 from airflow_ipu.runtime.queue.turn import await_turn
 from airflow_ipu.spec.naming import SEVERAL_RANKS_ANNOTATION
 
@@ -92,16 +94,28 @@ class _Follower:
         self.monitor: Monitor | None = None
         self.checker: LogChecker | None = None
         self.counted_at = 0.0
+        self.giving_way: GivingWay | None = None
 
     async def run(self) -> Outcome:
         try:
             await self._in_time(self.seen.start())
+            await self._in_time(self._join_queue())
             verdict = await self._verdict()
+            if self.giving_way:
+                await self._in_time(self.giving_way.free_ipus())
         except TimeoutError:
             verdict = Failure(
                 code="deadline", message=f"Time ran out, with no word of {self.wait.job} from the cluster."
             )
         return await self._outcome(verdict)
+
+    async def _join_queue(self) -> None:
+        wait = self.wait
+        if isinstance(wait, waits.OwnJobFinished) and wait.is_preemptible and wait.ticket_name:
+            queue = await self.stack.enter_async_context(queue_of(self.cluster, wait.job.namespace))
+            self.stack.enter_context(queue.waiter(wait.ticket_name, self.seen.changed))
+            self.giving_way = GivingWay(self.cluster, wait, self.history, self.log, queue)
+            await self.giving_way.pick_up()
 
     async def _in_time(self, reading: Awaitable[None]) -> None:
         deadline = self.wait.deadline
@@ -115,16 +129,21 @@ class _Follower:
             await self.cluster.take_turn()
             self.seen.changed.clear()
             self.seen.check()
+            await self._in_time(self.seen.watch_kueue_if_suspended())
             if self.checker and self.seen.job:
                 await self.checker.read_overdue(self.seen.job)
             verdict = await self._assess()
+            if self.giving_way and await self._gives_way(self.giving_way, verdict, is_fresh):
+                is_fresh = False
+                continue
             if not isinstance(verdict, Pending) and (is_fresh or self._is_certain(verdict)):
                 return verdict
             # The kubelet's events may tell what was missed. They are read once, and again if more pods vanish.
             vanished = sum(pod.vanished for pod in self.history.pods.values())
             is_unclear = isinstance(verdict, Pending) and (vanished > 0 or verdict.stage == "restarting")
             looks_back = is_unclear and vanished > looked_back_after and self.seen.may_have_missed_pods()
-            is_fresh = looks_back or self.seen.needs_fresh_read or not isinstance(verdict, Pending)
+            is_asked = self.giving_way is not None and self.giving_way.is_asked and not is_fresh
+            is_fresh = is_asked or looks_back or self.seen.needs_fresh_read or not isinstance(verdict, Pending)
             if is_fresh:
                 await self._in_time(self.seen.read_afresh())
                 looked_back_after = vanished if looks_back else looked_back_after
@@ -137,6 +156,16 @@ class _Follower:
                     async with asyncio.timeout(None if until == math.inf else until - time.time()):
                         await self.seen.changed.wait()
                 await self.seen.read_obstacles()
+
+    async def _gives_way(self, giving_way: GivingWay, verdict: Verdict, is_fresh: bool) -> bool:
+        """Only just after a fresh read, so that a job which has finished is not stopped."""
+        if self.history.gave_way:
+            return False
+        if isinstance(verdict, Failure) and verdict.code == "deleted":
+            await self._in_time(giving_way.pick_up())  # A waiter that was taken for dead may have stopped it.
+        elif isinstance(verdict, Pending) and is_fresh and giving_way.is_asked:
+            await self._in_time(giving_way.stop_job())
+        return self.history.gave_way is not None
 
     def _is_certain(self, verdict: Reached | Failure) -> bool:
         """A watch can be stale without knowing it, so only what it has shown counts, and not what it has not."""
@@ -165,7 +194,8 @@ class _Follower:
         if job and isinstance(self.wait, waits.RunWait):
             usage = self.history.usage = usage_of(self.wait.job, job, self.history, self.counted_at)
             usage.times = times_of(Instances(job, self.history), self.history, self.wait, self.counted_at, failure)
-            if not self.seen.exists:
+            is_saving = self.history.gave_way and end_of(Instances(job, self.history)) is None and not failure
+            if not (self.seen.exists or is_saving):
                 self.history.usage = usage.released(self.counted_at)
 
     def _on_report(self) -> None:
@@ -244,6 +274,7 @@ class _Follower:
         outcome.ended_at = (end_of(instances) if isinstance(verdict, Reached) else None) or now
         outcome.restarts = instances.restarts
         outcome.infra_restarts = instances.infra_restarts
+        outcome.preemptions = instances.preemptions
         outcome.waited = max((history.admitted_at or now) - job.created_at, 0)
         outcome.ran = max(now - (history.admitted_at or now), 0)
         outcome.ipu_seconds = round(outcome.ran * job.devices * job.instances, 3)

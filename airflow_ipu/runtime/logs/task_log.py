@@ -53,7 +53,7 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
         once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
     for pod in sorted(history.pods.values(), key=lambda pod: pod.decides):
         is_alone = pod.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
-        if pod.cause and not pod.preempted and (is_alone or _is_at_fault(pod, instances)):
+        if pod.cause and not (pod.preempted or history.gave_way) and (is_alone or _is_at_fault(pod, instances)):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
     # An earlier attempt's end is told first, once its log has been read.

@@ -12,18 +12,10 @@ from operator import attrgetter
 
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.kinds.base import JobStatus
-from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.kube.errors import ApiError, KubeError
 from airflow_ipu.kube.informer import Informer
-from airflow_ipu.lifecycle.queue.order import (
-    ANSWER_SECONDS,
-    LINGER_SECONDS,
-    Counts,
-    Place,
-    Turn,
-    is_explained,
-    places,
-    without_a_job,
-)
+from airflow_ipu.lifecycle.queue.holders import LINGER_SECONDS, Counts, is_explained, without_a_job
+from airflow_ipu.lifecycle.queue.order import ANSWER_SECONDS, Place, Turn, places, waiting
 from airflow_ipu.lifecycle.queue.tickets import ASKED, SELECTOR, Ticket, heard, read_ticket
 from airflow_ipu.runtime.cluster import Cluster, collection, explain, shared
 from airflow_ipu.runtime.queue import tickets
@@ -58,9 +50,37 @@ async def check_proxy(cluster: Cluster) -> None:
             ) from None
 
 
+async def must_join(cluster: Cluster, namespace: str) -> bool:
+    """For a job with no priority: whether others wait, and its Role and the proxy let it wait with them."""
+    path = collection(namespace, "ConfigMap")
+    try:
+        found = [
+            ticket async for raw in cluster.client.items(path, labelSelector=SELECTOR) if (ticket := read_ticket(raw))
+        ]
+        if not found:
+            return False
+        jobs = [
+            job
+            async for raw in cluster.client.items(collection(namespace, IPU_JOB.name))
+            if (job := IPU_JOB.status(raw))
+        ]
+        if not waiting(found, jobs):
+            return False
+        await cluster.client.create(path, {"metadata": {"generateName": "airflow-ipu-ticket-"}}, dry_run=True)
+    except ApiError as error:
+        if error.transient:
+            raise
+        return error.over_quota
+    return await cluster.vipu.capacity_if_known() is not None
+
+
 async def counts_for(cluster: Cluster, namespace: str, max_age: float) -> Counts:
     capacity = await cluster.vipu.capacity(max_age)
     return Counts(capacity.total, capacity.used, capacity.used_in(namespace))
+
+
+def queue_of(cluster: Cluster, namespace: str) -> contextlib.AbstractAsyncContextManager[Queue]:
+    return shared((cluster, namespace), lambda: Queue(cluster, namespace))
 
 
 class Queue:
@@ -71,6 +91,8 @@ class Queue:
         # By waiter: what it was last woken for.
         self._told: dict[str, object] = {}
         self._places: dict[str, Place] = {}
+        # By the ticket of each job that is to be stopped now: for whom.
+        self._giving_way: dict[str, Ticket] = {}
         self._changed = asyncio.Event()
         self._error: KubeError | None = None
         self._counts: Counts | None = None
@@ -88,14 +110,15 @@ class Queue:
         await asyncio.wait([self._task])
 
     @contextlib.contextmanager
-    def waiter(self, name: str) -> Iterator[asyncio.Event]:
-        changed = self._waiters[name] = asyncio.Event()
+    def waiter(self, name: str, changed: asyncio.Event) -> Iterator[None]:
+        """For a ticket that waits its turn, or whose job may have to give way."""
+        self._waiters[name] = changed
         self._told.pop(name, None)
         self._changed.set()
         if self._error:
             changed.set()
         try:
-            yield changed
+            yield
         finally:
             # A later try's waiter may have taken the name.
             if self._waiters.get(name) is changed:
@@ -107,6 +130,9 @@ class Queue:
         if self._error:
             raise self._error
         return self._places.get(name)
+
+    def gives_way_to(self, name: str) -> Ticket | None:
+        return None if self._error else self._giving_way.get(name)
 
     async def _run(self) -> None:
         try:
@@ -135,12 +161,14 @@ class Queue:
         self._tickets.check()
         self._jobs.check()
         try:
-            await self._count_if_due()
+            # With only running jobs to watch, the proxy's counts decide nothing.
+            if self._counts is None or waiting(self._tickets.all(), self._job_list()):
+                await self._count_if_due()
             if self._has_a_turn(self._order()) and time.time() > self._counted_at + FRESH_SECONDS:
                 await self._count()
             order = self._order()
             self._wake(order)
-            return min(await self._keep_in_touch(order), self._next_count())
+            return min(await self._keep_in_touch(order), self._next_count() if order else math.inf)
         except KubeError as error:
             if not error.transient:
                 raise
@@ -155,7 +183,9 @@ class Queue:
         return places(self._tickets.all(), self._job_list(), self._counts, time.time())
 
     def _has_a_turn(self, order: list[Place]) -> bool:
-        return any(place.turn is Turn.NOW and place.ticket.name in self._waiters for place in order)
+        starting = (place.ticket for place in order if place.turn is Turn.NOW)
+        stopping = (victim.ticket for place in order for victim in place.victims)
+        return any(ticket.name in self._waiters for ticket in (*starting, *stopping))
 
     async def _count_if_due(self) -> None:
         jobs = frozenset(
@@ -185,32 +215,56 @@ class Queue:
     def _wake(self, order: list[Place]) -> None:
         """Only those with news. Moving up a place is none, or each start would wake them all."""
         self._places = {place.ticket.name: place for place in order}
+        self._giving_way = {
+            victim.ticket.name: place.ticket
+            for place in order
+            for victim in place.victims
+            if self._is_known_alive(place.ticket)
+        }
         for name, changed in self._waiters.items():
             place = self._places.get(name)
-            news = (place.turn, place.blocked_by.key, place.ticket.request.job, place.ticket.state) if place else None
+            news = (
+                (place.turn, place.waits_for.key, place.ticket.request.job, place.ticket.state)
+                if place
+                else name in self._giving_way
+            )
             if self._told.get(name, ...) != news:
                 self._told[name] = news
                 changed.set()
 
+    def _is_known_alive(self, ticket: Ticket) -> bool:
+        """No job is stopped for a task that has died."""
+        has_answered = not ticket.asked_at and time.time() < ticket.heard_at + ASK_AGAIN_SECONDS
+        return ticket.name in self._waiters or has_answered
+
     async def _keep_in_touch(self, order: list[Place]) -> float:
         """Answers for our waiters, and asks after others. Returns when the next question or answer is due."""
         now = time.time()
-        due = [math.inf]
-        for ticket in (place.ticket for place in order if place.ticket.asked_at):
+        due = [math.inf, *(ticket.stopped_by for ticket in self._tickets.all() if ticket.stopped_by > now)]
+        for ticket in (ticket for ticket in self._tickets.all() if ticket.asked_at):
             if ticket.name in self._waiters:
                 await tickets.annotate(self._cluster, self._namespace, ticket, heard(now), retry_for=0)
             elif ticket.asked_at and ticket.asked_at + ANSWER_SECONDS > now:
                 due.append(ticket.asked_at + ANSWER_SECONDS)
-        suspects = self._suspects(order)
+        suspects = [*self._suspects(order), *self._other_sides(order)]
         self._doubted = {ticket.name: self._doubted.get(ticket.name, now) for ticket in suspects}
         for ticket in suspects:
-            ask_at = max(self._doubted[ticket.name] + DOUBT_SECONDS, ticket.heard_at + ASK_AGAIN_SECONDS)
+            # A victim is not kept waiting for the doubt to ripen.
+            doubt = 0 if any(place.victims and place.ticket is ticket for place in order) else DOUBT_SECONDS
+            ask_at = max(self._doubted[ticket.name] + doubt, ticket.heard_at + ASK_AGAIN_SECONDS)
             if ask_at <= now:
                 await tickets.annotate(
                     self._cluster, self._namespace, ticket, {ASKED: f"{time.time():.3f}"}, retry_for=0
                 )
             due.append(max(ask_at, now + DOUBT_SECONDS))
         return min(due)
+
+    def _other_sides(self, order: list[Place]) -> Iterator[Ticket]:
+        """Others' tickets that are to give way to one of ours, or that one of ours is to give way to."""
+        for place in order:
+            involved = [place.ticket, *(victim.ticket for victim in place.victims)]
+            if any(ticket.name in self._waiters for ticket in involved):
+                yield from (each for each in involved if each.name not in self._waiters and not each.asked_at)
 
     def _suspects(self, order: list[Place]) -> list[Ticket]:
         """Others' tickets that keep idle IPUs from one of ours. Once one has proved dead, so may all its neighbours."""
@@ -222,5 +276,7 @@ class Queue:
             place for place in order[:last] if place.ticket.name not in self._waiters and not place.ticket.asked_at
         )
         return [
-            place.ticket for place in ahead if place.turn in (Turn.NOW, Turn.NEXT) or place.ticket.heard_at < died_by
+            place.ticket
+            for place in ahead
+            if place.turn in (Turn.NOW, Turn.SOON, Turn.NEXT) or place.ticket.heard_at < died_by
         ]

@@ -5,7 +5,10 @@
 - Only a ticket's own waiter creates its job, when its turn has come. It then marks the ticket `started`.
 - A started ticket stays, and holds the task's place and IPUs if the job has to be submitted again.
   It is marked `done` once no job can follow, and the worker withdraws it.
-- A ticket that keeps IPUs idle is asked for a sign of life, and is passed over while it gives none (`order.py` here).
+- Only a job's own waiter stops it for a ticket that ranks ahead, and only while that ticket shows life. It marks its
+  own ticket `stopping`, which holds the IPUs until the pods have saved, and then `started` again (`giving_way.py`).
+- A ticket that keeps IPUs idle or does not give way is asked for a sign of life. While it gives none, it is passed
+  over, and its job counts as one that cannot be stopped (`order.py` here).
 - Each write is conditional on the version that was read, and none undoes a later try's.
 
 There is no lock. Two waiters whose watches lag may both start, and the IPU Operator then makes one of them wait.
@@ -24,6 +27,7 @@ from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan
 from airflow_ipu.runtime.cluster import Cluster, collection, owner_reference
 from airflow_ipu.runtime.task import removal, submit
+from airflow_ipu.spec.masking import Redact
 from airflow_ipu.spec.naming import Owner, owner_of
 from airflow_ipu.spec.validation import InvalidSpec
 
@@ -104,8 +108,10 @@ async def delete_if_unchanged(cluster: Cluster, namespace: str, ticket: Ticket) 
     await cluster.client.delete(_path(namespace, ticket.name), ticket.uid, version=ticket.version)
 
 
-async def start(cluster: Cluster, job: JobRef, name: str) -> str | Failure:
-    """Creates the ticket's job, unless that has been done. Returns the job's UID."""
+async def start(
+    cluster: Cluster, job: JobRef, name: str, body: Json | None = None, redact: Redact = str
+) -> str | Failure:
+    """Creates the ticket's job, unless that has been done. Returns its UID. `body` is for a ticket that lacks it."""
     raw = await cluster.client.find("GET", _path(job.namespace, name))
     ticket = read_ticket(raw) if raw else None
     owner = ticket and owner_of(ticket.as_job.metadata)
@@ -117,16 +123,27 @@ async def start(cluster: Cluster, job: JobRef, name: str) -> str | Failure:
         return WITHDRAWN
     if ticket.state != "waiting":
         return ticket.job_uid or WITHDRAWN
+    if ticket.request.lacks_its_job and body is None:
+        # A worker has made the job, and died before it could note that.
+        status = await cluster.find(job)
+        if status is None:
+            return WITHDRAWN
+        return await _note_start(cluster, job, ticket, actions.Created(status.uid))
     try:
-        created = await submit.create(cluster, job, job_in(raw), owner)
+        created = await submit.create(cluster, job, body or job_in(raw), owner, redact)
     except InvalidSpec as error:
         return Failure(code="bad_spec", message=str(error), action="fail")
     if not isinstance(created, actions.Created):
         why = created.message if isinstance(created, actions.QuotaFull) else "its name is taken"
         return Failure(code="turned_away", message=f"{job} could not be made: {why}.")
+    return await _note_start(cluster, job, ticket, created)
 
+
+async def _note_start(cluster: Cluster, job: JobRef, first: Ticket, created: actions.Created) -> str | Failure:
     job = job.with_uid(created.uid)
-    for part in ticket.request.parts:
+    name = first.name
+    ticket: Ticket | None = first
+    for part in first.request.parts:
         await cluster.client.find(
             "PATCH", _path(job.namespace, part), {"metadata": {"ownerReferences": [owner_reference(job)]}}
         )

@@ -12,10 +12,10 @@ from airflow_ipu.lifecycle.job.history import History
 from airflow_ipu.lifecycle.queue.order import Place, Turn
 from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.lifecycle.records.waits import JobStarted
-from airflow_ipu.runtime.cluster import Cluster, shared
+from airflow_ipu.runtime.cluster import Cluster
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.queue import tickets
-from airflow_ipu.runtime.queue.order import Queue
+from airflow_ipu.runtime.queue.order import Queue, queue_of
 
 # A waiter that starts after its time has run out still gets this long to see whether its turn has come.
 LAST_LOOK_SECONDS = 2
@@ -23,8 +23,9 @@ LAST_LOOK_SECONDS = 2
 
 async def await_turn(cluster: Cluster, wait: JobStarted, log: TaskLog, history: History) -> Outcome:
     history.job_name = wait.job.name
-    async with shared((cluster, wait.job.namespace), lambda: Queue(cluster, wait.job.namespace)) as queue:
-        with queue.waiter(wait.ticket_name) as changed:
+    changed = asyncio.Event()
+    async with queue_of(cluster, wait.job.namespace) as queue:
+        with queue.waiter(wait.ticket_name, changed):
             started = await _start_in_turn(cluster, wait, queue, changed, log, history)
     if isinstance(started, Failure):
         return Outcome(goal=wait.goal, failure=started, timeline=history.timeline)
@@ -33,8 +34,8 @@ async def await_turn(cluster: Cluster, wait: JobStarted, log: TaskLog, history: 
 
 async def _start_in_turn(
     cluster: Cluster, wait: JobStarted, queue: Queue, changed: asyncio.Event, log: TaskLog, history: History
-) -> str | Failure:
-    """Returns the job's UID."""
+) -> str | Failure | None:
+    """Returns the job's UID, or None if its turn has come and only its worker has the job."""
     job = wait.job
     limit = math.inf if wait.timeouts.partition is None else wait.since + wait.timeouts.partition
     limit = min(limit, wait.deadline or math.inf)
@@ -54,6 +55,8 @@ async def _start_in_turn(
         if wait.deadline and time.time() >= wait.deadline:
             return Failure(code="deadline", message=f"Time ran out while {job} was in the queue.")
         if place and place.turn is Turn.NOW:
+            if place.ticket.request.lacks_its_job:
+                return None
             started = await tickets.start(cluster, job, wait.ticket_name)
             if isinstance(started, str):
                 log.tell(history.timeline, "submitted", f"Submitted {job}, whose turn has come")

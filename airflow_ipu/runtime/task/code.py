@@ -86,6 +86,8 @@ async def check_may_send(cluster: Cluster, namespace: str) -> None:
         body = {"metadata": {"generateName": "airflow-ipu-code-"}}
         await cluster.client.create(collection(namespace, "ConfigMap"), body, dry_run=True)
     except ApiError as error:
+        if error.over_quota:
+            raise
         raise KubeError(f"code= needs to create ConfigMaps. {explain(error)}") from None
 
 

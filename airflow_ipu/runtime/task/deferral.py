@@ -65,7 +65,7 @@ class Deferral:
             log.show = _recording(recorder, self.log.show or self.log.say)
             if isinstance(wait, waits.JobStarted):
                 outcome = await follow(clusters, wait, log, self._history)
-                if outcome.failure or wait.then is None:
+                if outcome.uid is None or wait.then is None:
                     await saver.save_now()
                     return _inline(outcome)
                 wait = self.wait = wait.then.model_copy(update={"job": wait.job.with_uid(outcome.uid)})

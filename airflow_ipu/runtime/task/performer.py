@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from airflow_ipu.kube.client import Json
+from airflow_ipu.kube.errors import ApiError
 from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
 from airflow_ipu.lifecycle.task import actions
@@ -40,6 +41,13 @@ class Performer:
             return await self._perform(action)
         except InvalidSpec as error:
             return Failure(code="bad_spec", message=str(error), action="fail")
+        except ApiError as error:
+            if not (error.over_quota and isinstance(action, actions.Create | actions.Enqueue)):
+                raise
+            if isinstance(action, actions.Create):
+                # It must not hold its devices while it waits for its code or its Service.
+                await removal.delete(await self.clusters.get(action.job.conn_id), action.job)
+            return actions.QuotaFull(error.message)
 
     async def _perform(self, action: Action) -> Event:
         match action:
@@ -51,6 +59,8 @@ class Performer:
                 return await self._create(await self.clusters.get(job.conn_id), job, choice)
             case actions.Enqueue(job, choice):
                 return await self._enqueue(await self.clusters.get(job.conn_id), job, choice)
+            case actions.Start(job, choice):
+                return await self._start(await self.clusters.get(job.conn_id), job, choice)
             case actions.Withdraw(job):
                 return await tickets.withdraw(await self.clusters.get(job.conn_id), job, self.ledger.owner)
             case actions.Find(job):
@@ -74,6 +84,13 @@ class Performer:
         return actions.Packed(snapshot)
 
     async def _create(self, cluster: Cluster, job: JobRef, choice: Choice) -> Event:
+        # A worker that died may have made the job already.
+        if (
+            choice.kind.uses_partitions
+            and await order.must_join(cluster, job.namespace)
+            and not await cluster.find(job)
+        ):
+            return actions.OthersWait()
         body, archive = await self._submission(cluster, job, choice)
         if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
             return failure
@@ -94,11 +111,18 @@ class Performer:
             return failure
         await order.check_proxy(cluster)
         await submit.check(cluster, job, body, self.redact)
-        request = self.plan.request(choice, job.name, self.ledger)
+        request = self.plan.request(choice, job.name, self.ledger, body)
         ticket = await tickets.put(cluster, job, request, body, self.ledger.owner)
         if snapshot := choice.snapshot_in(self.ledger):
             await code.send(cluster, job, snapshot, archive, ticket)
         return actions.Queued()
+
+    async def _start(self, cluster: Cluster, job: JobRef, choice: Choice) -> actions.Created | Failure:
+        if self.plan.problem:
+            raise InvalidSpec(self.plan.problem)
+        body = self.plan.submission(choice, job.name, self.ledger, self.redact)
+        started = await tickets.start(cluster, job, self.ledger.owner.ticket_name, body, self.redact)
+        return actions.Created(started) if isinstance(started, str) else started
 
     async def _submission(self, cluster: Cluster, job: JobRef, choice: Choice) -> tuple[Json, bytes]:
         """The job, and the archive of its code."""
@@ -110,6 +134,8 @@ class Performer:
             )
         if archive:
             await code.check_may_send(cluster, job.namespace)
+        if self.plan.serving:
+            await services.check_may_publish(cluster, job.namespace, self.plan.serving.name or job.name)
         await sweeps.record_namespace(self.store.airflow, job, cluster.config.is_defined)
         body = self.plan.submission(choice, job.name, self.ledger, self.redact)
         # First, so that a job that the cluster refuses can be seen too.

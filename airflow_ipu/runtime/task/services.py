@@ -148,3 +148,14 @@ async def remove(cluster: Cluster, job: JobRef, name: str, retry_for: float | No
     if service and job_behind(service) == job.name:
         metadata = service["metadata"]
         await cluster.client.delete(_path(job.namespace, name), metadata["uid"], retry_for, metadata["resourceVersion"])
+
+
+async def check_may_publish(cluster: Cluster, namespace: str, name: str) -> None:
+    """Before the job is made, or it would hold its devices while the quota for Services is full."""
+    path = collection(namespace, "Service")
+    if await cluster.client.find("GET", f"{path}/{name}") is None:
+        try:
+            await cluster.client.create(path, {"metadata": {"name": name}, "spec": {"clusterIP": "None"}}, dry_run=True)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise

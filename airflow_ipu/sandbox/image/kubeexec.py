@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ if __name__ == "__main__":
         node.connect(os.environ["IPU_SANDBOX_EXEC"])
         request = {"namespace": os.environ["IPU_SANDBOX_NAMESPACE"], "pod": sys.argv[1], "argv": sys.argv[2:]}
         node.sendall(json.dumps(request).encode() + b"\n")
+        signal.signal(signal.SIGTERM, lambda *_: node.sendall(b"terminate\n"))
         for line in node.makefile("rb"):
             if line.startswith(b"exit "):
                 sys.exit(int(line[5:]))

@@ -1,0 +1,121 @@
+"""Who holds a namespace's IPUs, and which of those will come free: by themselves, by being asked to, or never."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from airflow_ipu.kinds.base import JobStatus
+from airflow_ipu.lifecycle.queue.tickets import Ticket
+from airflow_ipu.lifecycle.task.ownership import RETAINED_FOR
+from airflow_ipu.spec.naming import OWNER_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, owner_of
+
+# IPUs that should have come free are waited for this long. After that, they count as held with no end.
+LINGER_SECONDS = 300
+JOBS_NAMED = 3
+# Whether the reader may know of a job.
+MaySee = Callable[[JobStatus], bool]
+
+
+class Counts(NamedTuple):
+    """Of IPUs."""
+
+    total: int
+    used: int
+    # None if the proxy does not say.
+    used_here: int | None
+    # Those of `used_here` that no job has explained for LINGER_SECONDS.
+    leaked: int = 0
+
+
+class Others(NamedTuple):
+    """Jobs to be named to a reader, the largest first, and what else there is to say."""
+
+    jobs: tuple[JobStatus, ...] = ()
+    more: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> object:
+        return [job.uid for job in self.jobs], self.more
+
+    def in_words(self, may_see: MaySee) -> str:
+        names = list(dict.fromkeys(name_of(job, may_see) for job in self.jobs))
+        return " and ".join([*names[:JOBS_NAMED], *["more"] * (len(names) > JOBS_NAMED), *self.more])
+
+
+def of_same_dag(own: JobStatus) -> MaySee:
+    """All that every reader of a task's log is sure to be allowed."""
+
+    def dag_of(job: JobStatus) -> tuple[str, str] | None:
+        owner = owner_of(job.metadata)
+        return (owner.installation, owner.dag_id) if owner else None
+
+    return lambda job: dag_of(job) == dag_of(own)
+
+
+def name_of(job: JobStatus, may_see: MaySee) -> str:
+    what = "finished job" if not is_live(job) else "service" if SERVICE_LABEL in job.metadata else "job"
+    return f"the {what} {job.name}" if may_see(job) else f"a {what} that you may not see"
+
+
+class Holders:
+    def __init__(self, tickets: Collection[Ticket], jobs: Collection[JobStatus], counts: Counts, now: float) -> None:
+        # A job that gives way holds its IPUs until its pods have saved, whatever the proxy says.
+        stopping = {each.request.job: each for each in tickets if each.state == "stopping" and now < each.stopped_by}
+        saving = sum(each.request.ipus * each.request.instances for each in stopping.values())
+        jobs = [job for job in jobs if job.name not in stopping]
+        running = sum(size_of(job) for job in jobs if job.admitted and is_live(job))
+        over = sum(size_of(job) for job in jobs if job.admitted and not is_live(job))
+        used_here = min(counts.used, running + saving + over) if counts.used_here is None else counts.used_here
+        # Only the proxy knows whether a job that is over still has its partition.
+        still_held = min(over, max(used_here - running, 0))
+        elsewhere = max(counts.used - used_here, 0)
+
+        endless = [job for job in jobs if job.admitted and _has_no_end(job, now) and (is_live(job) or still_held)]
+        endless_live = sum(size_of(job) for job in endless if is_live(job))
+        endless_over = min(sum(map(size_of, endless)) - endless_live, still_held)
+        self.within_reach = counts.total - elsewhere - counts.leaked - endless_live - endless_over
+
+        # A job that has been submitted is ahead of every ticket. One that cannot fit any more holds nothing.
+        submitted = [job for job in jobs if not job.admitted and is_live(job) and size_of(job) <= self.within_reach]
+        promised = sum(map(size_of, submitted))
+        self.free = counts.total - elsewhere - max(used_here, running + saving + still_held + promised)
+        # Once all that has ended, or is stopping, has gone.
+        self.soon_free = max(self.within_reach + endless_live - running - promised, self.free)
+        self.holding = {job.uid: job for job in jobs if job.admitted and is_live(job)}
+        self.holding |= {job.uid: job for job in submitted}
+
+        more = {"jobs in other namespaces": elsewhere, "partitions that have no job": counts.leaked}
+        largest_first = sorted(filter(size_of, endless), key=size_of, reverse=True)
+        self.with_no_end = Others(tuple(largest_first), tuple(words for words, ipus in more.items() if ipus))
+
+
+def is_explained(jobs: Collection[JobStatus], counts: Counts) -> bool:
+    """Whether all IPUs in use are those of running jobs here, so that a watch will tell when any come free."""
+    return counts.used <= sum(size_of(job) for job in jobs if job.admitted and is_live(job))
+
+
+def without_a_job(jobs: Collection[JobStatus], counts: Counts) -> int:
+    """How many of this namespace's IPUs are in partitions that no job has."""
+    return max((counts.used_here or 0) - sum(size_of(job) for job in jobs if job.admitted), 0)
+
+
+def size_of(job: JobStatus) -> int:
+    return job.devices * job.instances
+
+
+def is_live(job: JobStatus) -> bool:
+    return not (job.completed or job.finished_at or job.deleting_since)
+
+
+def _has_no_end(job: JobStatus, now: float) -> bool:
+    if job.deleting_since:
+        return now >= job.deleting_since + LINGER_SECONDS
+    # A controller may give a failed job no time of completion.
+    ended_at = job.finished_at or (job.status_written_at if job.ended else None)
+    if ended_at and now >= ended_at + LINGER_SECONDS:
+        return True
+    # Nothing deletes another's finished job for it.
+    is_left = not is_live(job) and OWNER_ANNOTATION not in job.metadata
+    is_retained = job.metadata.get(RETAINED_ANNOTATION) in RETAINED_FOR
+    return is_left or is_retained or SERVICE_LABEL in job.metadata or job.policy.type == "Always"

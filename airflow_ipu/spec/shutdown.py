@@ -1,0 +1,18 @@
+"""Gives a job its time between SIGTERM and SIGKILL: from the kubelet, and from whatever has launched its ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from airflow_ipu.spec.naming import working_containers
+
+
+def allow(seconds: float, pod: dict[str, Any], launcher: dict[str, Any] | None) -> None:
+    whole = math.ceil(seconds)
+    pod["spec"]["terminationGracePeriodSeconds"] = whole
+    # mpirun waits so long before it sends SIGTERM, and again before SIGKILL.
+    env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": whole, "OMPI_MCA_odls_base_sigkill_timeout": max(whole // 2, 1)}
+    for holder in filter(None, (*working_containers(pod), launcher)):
+        own = {each["name"] for each in holder.setdefault("env", [])}
+        holder["env"] += [{"name": name, "value": str(value)} for name, value in env.items() if name not in own]
