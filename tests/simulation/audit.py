@@ -169,7 +169,7 @@ class Audit:
         is_turned_away = may_queue_in_vain and not self._runs(job)
         return (
             was_called_off or job.given_up or self._is_late() or is_turned_away or self._is_beyond_its_controller(job)
-        )
+        ) or job.uid in self.world.cluster.job_controller.resumed_in_part
 
     def created(self, raw):
         metadata, process = raw["metadata"], asyncio.get_running_loop()
@@ -307,6 +307,7 @@ class Audit:
         """An orphan may stay only until a sweep has had its chance."""
         while True:
             await asyncio.sleep(5)
+            self.preemptions.check_promptness()
             self._has_served |= self._served() is not None
             left = {job.uid: self._may_stay(job, retained) for job, retained in self._left()}
             orphans = {uid: seconds for uid, seconds in left.items() if seconds is not None}

@@ -16,6 +16,8 @@ class JobController:
         self.pods, self.changed, self.known, self.serial = {}, [], set(), itertools.count()
         # By pod: its job, its index, and the indexes of that job that have completed.
         self.indexes, self.completed = {}, {}
+        # Jobs whose ranks cannot all start again together.
+        self.resumed_in_part = set()
         cluster.listen("jobs", self._on_job)
         cluster.listen("pods", self._on_pod)
 
@@ -30,6 +32,8 @@ class JobController:
         # The real one holds a pod with a finalizer until it has counted it.
         if raw["metadata"]["uid"] in self.indexes and raw["status"]["phase"] == "Succeeded":
             job, index, completed = self.indexes[raw["metadata"]["uid"]]
+            if self.api.objects["jobs"].get(job["metadata"]["name"], job)["spec"].get("suspend"):
+                self.resumed_in_part.add(job["metadata"]["uid"])
             if index not in completed:
                 completed.add(index)
                 self._report(job, completedIndexes=",".join(map(str, sorted(completed))))
@@ -67,6 +71,8 @@ class JobController:
                     self.cluster.remove(self.pods[pod])
             if end:
                 return self._report(job, conditions=[*conditions, _condition(end, True)])
+            if self.completed[uid]:
+                self.resumed_in_part.add(uid)
             self._report(job, conditions=[_condition("Suspended", True)])
             await until(lambda: not is_suspended(), self.changed)
             self._report(job, conditions=(conditions := [_condition("Suspended", False)]))

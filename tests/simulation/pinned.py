@@ -69,11 +69,14 @@ PINNED = {
         arrivals=(900, 0, 900, 25),
         work_seconds=70,
     ),
+    "never give way": Scenario(
+        runs=2, priorities=(0, 9), preemptible=(True, False), arrivals=(0, 25), work_seconds=200
+    ),
     "charge a preemption": Scenario(
         runs=2, priorities=(0, 9), preemptible=(True, False), arrivals=(0, 25), work_seconds=70
     ),
     "resume beside a pod that saves": Scenario(
-        gang=True, fates=((),), faults_at_times={20: "suspend briefly"}, work_seconds=70
+        seed=2, gang=True, fates=((),), faults_at_times={20: "suspend briefly"}, work_seconds=70
     ),
     "lose a queued job's pods": Scenario(seed=8666, faults_at_times={19.6: "clear"}, priorities=(0,), work_seconds=70),
 }

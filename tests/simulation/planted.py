@@ -91,6 +91,7 @@ FAULTS = {
     "stop more jobs than are needed": Fault(
         "waste: the healthy", {"elif needed > holders.within_reach:": "elif (needed := holders.within_reach) < 0:"}
     ),
+    "never give way": Fault("unfair", {"then: SerializeAsAny[OwnerWait] | None": "then: OwnerWait | None"}),
     "charge a preemption": Fault("no recovery", {"return Recovery.RESUME": "return Recovery.NONE"}),
     "resume beside a pod that saves": Fault("waste", {'spec["podReplacementPolicy"] = "Failed"': "pass"}),
     "lose a queued job's pods": Fault("waste", {"job.with_uid(job.uid or seen.pod.job_key)": "job"}),

@@ -28,6 +28,8 @@ from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.sandbox.pod_setup import expand
 from airflow_ipu.spec.build import literal
 from airflow_ipu.spec.naming import Owner
+from airflow_ipu.spec.options import Fallback
+from airflow_ipu.spec.workload import Workload
 from tests.support import manifest
 from tests.unit.test_properties import SEEDED
 

@@ -48,19 +48,23 @@ def never_starts(instances: Instances, wait: JobWait, now: float) -> Verdict | N
 def resumed_in_part(instances: Instances, history: History, wait: JobWait) -> Verdict | None:
     """Kubernetes resumes a Job index by index, where a gang must start as one. Only its own task can see to that."""
     job = instances.job
-    preempted = [pod for pod in history.pods.values() if pod.preempted]
-    if not (preempted and isinstance(wait, waits.OwnerWait)) or job.ended:
+    if job.ended or not isinstance(wait, waits.OwnerWait):
         return None
+    preempted = [pod for pod in history.pods.values() if pod.preempted]
     saving = [pod for pod in preempted if not pod.ended]
-    has_finished_a_rank = bool(job.succeeded_roles) or any(pod.succeeded for pod in instances.latest)
-    is_overlapping = bool(saving) and any(not pod.preempted for pod in instances.live)
-    # No pod replaces one whose node is lost.
-    is_stuck = not job.is_suspended and any(pod.ended and pod.exit_code is None and not pod.gone for pod in preempted)
-    if job.workers > 1 and has_finished_a_rank and saving and job.is_suspended:
-        return stopping_of(saving, "restarting") or Pending("restarting")
-    if is_stuck or (job.workers > 1 and (has_finished_a_rank or is_overlapping)):
-        return Failure(code="preempted", message=f"{wait.job} was preempted, and cannot be resumed as a whole.")
-    return None
+    finished = [pod for pod in instances.latest if pod.succeeded]
+    if job.is_suspended:
+        is_in_part = job.workers > 1 and bool(finished or job.succeeded_roles)
+        if is_in_part and saving:
+            return stopping_of(saving, "restarting") or Pending("restarting")
+    else:
+        has_finished_before = any(pod.created_at < (job.suspension_changed_at or 0) for pod in finished)
+        is_overlapping = bool(saving) and any(not pod.preempted for pod in instances.live)
+        # No pod replaces one whose node is lost.
+        is_stuck = any(pod.ended and pod.exit_code is None and not pod.gone for pod in preempted)
+        is_in_part = is_stuck or (job.workers > 1 and (has_finished_before or is_overlapping))
+    message = f"{wait.job} was preempted, and cannot be resumed as a whole."
+    return Failure(code="preempted", message=message) if is_in_part else None
 
 
 def refused_by_quota(job: JobStatus, history: History, wait: JobWait) -> Failure | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, computed_field, field_validator
+from pydantic import Field, SerializeAsAny, computed_field, field_validator
 
 from airflow_ipu.lifecycle.records.older_formats import current_wait
 from airflow_ipu.lifecycle.records.outcome import Goal, JobRef
@@ -126,7 +126,7 @@ class JobStarted(JobWait):
     goal = "started"
     ticket_name: str
     # A trigger goes straight on with this, so that no worker has to resume first.
-    then: OwnerWait | None = None
+    then: SerializeAsAny[OwnerWait] | None = None
 
     @field_validator("then", mode="before")
     @classmethod
