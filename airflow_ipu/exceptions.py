@@ -77,7 +77,7 @@ def error_for(failure: Failure) -> AirflowException:
 
 
 def _kind_of(failure: Failure) -> type[IPUError]:
-    if failure.code in ("job_failed", "turned_away", "shards_failed", "preempted"):
+    if failure.code in ("job_failed", "turned_away", "shards_failed", "preempted", "check_failed"):
         return IPUFatalJobError if failure.action == "fail" else IPUJobError
     kinds: dict[str, type[IPUError]] = {
         "bad_spec": IPUSpecError,

@@ -7,7 +7,7 @@ import httpx
 
 from airflow_ipu.sandbox.handle import wait_for
 
-GROUP_OF_KIND = {"ipujobs": "/apis/graphcore.ai/v1alpha1", "jobs": "/apis/batch/v1"}
+GROUP_OF_KIND = {"ipujobs": "/apis/graphcore.ai/v1alpha1", "jobs": "/apis/batch/v1", "deployments": "/apis/apps/v1"}
 CORE_GROUP = "/api/v1"
 
 

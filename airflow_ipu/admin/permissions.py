@@ -63,7 +63,8 @@ NEEDS = (
     Need(
         "", "events", ("list",), "telling why a pod does not start, or how it ended unseen", triggerer_verbs=("list",)
     ),
-    Need("graphcore.ai", "ipujobs/scale", ("patch",), "scaling"),
+    Need("graphcore.ai", "ipujobs/scale", ("patch",), "scaling", api_server_verbs=("patch",)),
+    Need("", "pods", ("patch",), "max_surge"),
     Need("coordination.k8s.io", "leases", LEASE_VERBS, "sweeps", api_server_verbs=LEASE_VERBS),
     Need(
         "",
@@ -85,11 +86,11 @@ NEEDS = (
     ),
     Need("graphcore.ai", "ipujobs", (), "ipu_priority", triggerer_verbs=("create",)),
 )
-ACCELERATOR_NEED = Need(
+PLAIN_POD_NEED = Need(
     "",
     "pods",
-    ("create", "get", "patch", "delete"),
-    "falling back to other accelerators",
+    ("get", "patch", "delete"),
+    "ending the plain pods that versions before 2.0 made",
     triggerer_verbs=("get", "delete"),
     api_server_verbs=("get", "patch", "delete"),
 )
@@ -102,7 +103,16 @@ JOB_NEED = Need(
     api_server_verbs=("get", *WATCH, "delete"),
 )
 KUEUE_NEED = Need("kueue.x-k8s.io", "workloads", WATCH, "telling why Kueue holds a job", WATCH, WATCH)
-ACCELERATOR_NEEDS = (ACCELERATOR_NEED, JOB_NEED, KUEUE_NEED)
+DEPLOYMENT_NEED = Need(
+    "apps",
+    "deployments",
+    JOB_NEED.verbs,
+    "serving with accelerator=",
+    triggerer_verbs=JOB_NEED.triggerer_verbs,
+    api_server_verbs=(*JOB_NEED.api_server_verbs, "patch"),
+)
+SCALE_NEED = Need("apps", "deployments/scale", ("patch",), "serving with accelerator=", api_server_verbs=("patch",))
+ACCELERATOR_NEEDS = (PLAIN_POD_NEED, JOB_NEED, DEPLOYMENT_NEED, SCALE_NEED, KUEUE_NEED)
 GIT_SECRET_NEED = Need("", "secrets", ("get",), "Code(secret=...)")
 PROXY_NEED = Need(
     "", "services/proxy", ("get", "create"), "capacity", triggerer_verbs=("get", "create"), api_server_verbs=("get",)

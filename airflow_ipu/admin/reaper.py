@@ -24,13 +24,17 @@ from airflow_ipu.lifecycle.task.ownership import (
     is_orphan_without_its_task,
     owner_in,
 )
+from airflow_ipu.lifecycle.task.replacement import replacement_of
 from airflow_ipu.runtime.cluster import Cluster, collection, explain
 from airflow_ipu.runtime.queue import tickets
-from airflow_ipu.runtime.task import removal, services
+from airflow_ipu.runtime.task import removal, replacing, services
 from airflow_ipu.spec.masking import masked
 from airflow_ipu.spec.naming import (
     INSTALLATION_LABEL,
+    OWNER_ANNOTATION,
     RETAINED_ANNOTATION,
+    SERVICE_LABEL,
+    TASK_LABEL,
     Owner,
     TaskKey,
     TaskRef,
@@ -57,6 +61,8 @@ class Finding:
     has_task: bool = True
     # It would be an orphan, but its Service points at it.
     is_half_published: bool = False
+    # It is a service that a task began to replace, and then gave up on.
+    is_half_replaced: bool = False
     # Why the cluster would not delete it.
     refusal: str = ""
     # What it had held, if it was deleted.
@@ -70,6 +76,16 @@ class Finding:
             return f"Could not delete {self.job}, though {self.why}. {self.refusal}"
         verb = "Kept" if not self.orphan else "Would delete" if dry_run else "Deleted"
         return f"{verb} {self.job}: {self.why}"
+
+    @property
+    def needs_action(self) -> bool:
+        return self.orphan or self.is_half_published or self.is_half_replaced
+
+    @property
+    def tasks(self) -> list[Owner]:
+        """Its own, and any that is replacing it."""
+        replacement = replacement_of(self.status)
+        return [each for each in (self.owner, replacement.by if replacement else None) if each]
 
     @property
     def is_deleted(self) -> bool:
@@ -90,7 +106,7 @@ class Reaper:
         for finding in await self.inspect():
             if finding.orphan and finding.must_last:
                 finding = finding.kept(f"cannot tell: {finding.why}. The API server deletes such a job in time")
-            if (finding.orphan or finding.is_half_published) and not dry_run:
+            if finding.needs_action and not dry_run:
                 finding = await self.act_on(finding)
             if finding.orphan or finding.ticket is None:
                 findings.append(finding)
@@ -100,7 +116,7 @@ class Reaper:
         """Changes nothing. Tickets come first, or one might start a job after the jobs had been dealt with."""
         found = [*await self._tickets(), *await self._jobs()]
         try:
-            tasks = self.look_up([finding.owner for finding in found if finding.owner])
+            tasks = self.look_up([task for finding in found for task in finding.tasks])
         except Exception as error:
             return [finding.kept(f"cannot tell: Airflow cannot be asked ({type(error).__name__})") for finding in found]
         return [await self._judge(finding, tasks) for finding in found]
@@ -111,6 +127,10 @@ class Reaper:
             fresh = await self._judge_again(finding)
             if fresh.is_half_published:
                 await services.finish_publishing(self.cluster, fresh.job, fresh.status)
+            elif fresh.is_half_replaced and fresh.tasks == finding.tasks:
+                await replacing.restore(
+                    self.cluster, fresh.job, fresh.status.metadata[SERVICE_LABEL], fresh.tasks[-1], None
+                )
             elif fresh.orphan and fresh.must_last > finding.must_last:
                 return fresh.kept(f"cannot tell yet: {fresh.why}")
             elif fresh.orphan and fresh.ticket:
@@ -125,7 +145,7 @@ class Reaper:
     async def _judge_again(self, finding: Finding) -> Finding:
         """A task retains its job just before it ends, so the job is read after the task's state."""
         assert finding.owner
-        tasks = self.look_up([finding.owner])
+        tasks = self.look_up(finding.tasks)
         status = finding.status if finding.ticket else await self.cluster.find(finding.job)
         if status is None:
             return finding.kept("it has gone")
@@ -165,7 +185,7 @@ class Reaper:
             return finding.kept("cannot tell: it carries a task's labels, but no task gave it this name")
         try:
             judged = await self._by_its_task(finding, tasks.get(finding.owner.key))
-            return judged if finding.ticket else await self._by_its_service(judged)
+            return judged if finding.ticket else await self._by_its_successor(await self._by_its_service(judged), tasks)
         except KubeError as error:
             return finding.kept(f"cannot tell: {explain(error)}")
 
@@ -199,6 +219,22 @@ class Reaper:
         if not is_published and in_service == finding.job.name:
             return replace(finding.kept("it is serving"), is_half_published=True)
         return finding
+
+    async def _by_its_successor(self, finding: Finding, tasks: Mapping[TaskKey, TaskFacts]) -> Finding:
+        """It gets its size back only once the new version has gone, whose IPUs it may need."""
+        replacement = replacement_of(finding.status)
+        if replacement is None or finding.orphan:
+            return finding
+        task = tasks.get(replacement.by.key)
+        as_its_job = replace(finding.status, metadata={OWNER_ANNOTATION: replacement.by.model_dump_json()})
+        if task and not is_orphan(as_its_job, task, time.time())[0]:
+            return finding
+        for kind in KINDS:
+            like = finding.job.model_copy(update={"kind": kind})
+            for job in await self.cluster.labelled(like, f"{TASK_LABEL}={replacement.by.task_key}"):
+                if not services.is_published(job):
+                    return finding
+        return replace(finding.kept("its replacement was given up, so it goes on serving"), is_half_replaced=True)
 
 
 def _as_its_pods_show(instances: Instances) -> JobStatus:

@@ -221,7 +221,7 @@ class _Namespace:
         """Returns a line for each orphan that is left."""
         now, left = time.monotonic(), []
         for finding in findings:
-            if not (finding.orphan or finding.is_half_published):
+            if not finding.needs_action:
                 continue
             if doubt := self._doubt_about(finding, database):
                 left.append(finding.kept(f"{finding.why}, but {doubt}").line())
@@ -242,7 +242,8 @@ class _Namespace:
         """Why this database's tasks may say nothing of the job."""
         assert finding.owner
         assert self._lease.state
-        status, made_by = finding.status, finding.owner.database_id
+        status = finding.status
+        made_by = (finding.tasks[-1] if finding.is_half_replaced else finding.owner).database_id
         has_expired = is_orphan(status, None, time.time())[0]
         is_over = made_by is None and finding.has_task and (status.completed or status.finished_at)
         if has_expired or is_over:

@@ -175,7 +175,7 @@ COMMANDS = (
                 "metavar": "NAMESPACE/SERVICE:PORT",
                 "help": "if the connection sets vipu_proxy_service",
             },
-            "--accelerators": _switch("also allow Jobs and plain pods, for GPUs, TPUs and CPUs"),
+            "--accelerators": _switch("also allow Jobs and Deployments, for GPUs, TPUs and CPUs"),
             "--no-ipus": _switch("for a cluster without the IPU Operator: allow only what accelerator= needs"),
         },
     ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from airflow_ipu.kinds.base import JobKind, JobStatus, Json, PodStatus
+from airflow_ipu.kinds.deployment import Deployment
 from airflow_ipu.kinds.ipujob import IPUJob
 from airflow_ipu.kinds.job import Job
 from airflow_ipu.kinds.objects import read_pod
@@ -15,17 +16,16 @@ from airflow_ipu.spec.workload import Workload
 IPU_JOB: JobKind = IPUJob()
 POD: JobKind = Pod()
 JOB: JobKind = Job()
-KINDS = {kind.name: kind for kind in (IPU_JOB, POD, JOB)}
+DEPLOYMENT: JobKind = Deployment()
+KINDS = {kind.name: kind for kind in (IPU_JOB, POD, JOB, DEPLOYMENT)}
 # Its pods may lack our labels.
 _POD_OWNERS = {IPU_JOB.name}
 
 
-def kind_for(workload: Workload, first_choice: Workload) -> JobKind:
+def kind_for(workload: Workload) -> JobKind:
     if workload.accelerator is None:
         return IPU_JOB
-    # A lone worker in place of IPUs stays a plain pod, which a Role that was printed for version 1.0 may create.
-    is_alone = workload.workers == workload.instances == 1 and not workload.placement.queue
-    return POD if is_alone and first_choice.accelerator is None else JOB
+    return DEPLOYMENT if workload.port else JOB
 
 
 class Observed(NamedTuple):

@@ -1,14 +1,13 @@
-"""A plain pod, for a fallback to another accelerator. It is its own one instance, and nothing restarts it but us."""
+"""Reads the plain pods that versions before 2.0 made for a fallback, so that they can be followed and deleted."""
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from airflow_ipu.kinds.base import JobStatus, Json, PodStatus, Restart, Role
 from airflow_ipu.kinds.objects import STOP_SLACK, devices_of, job_metadata, read_pod
-from airflow_ipu.spec import build
-from airflow_ipu.spec.naming import OWNER_ANNOTATION, Owner, working_containers
-from airflow_ipu.spec.options import RestartPolicy
-from airflow_ipu.spec.ranks import rank_env
-from airflow_ipu.spec.workload import Workload
+from airflow_ipu.spec.naming import OWNER_ANNOTATION, working_containers
+from airflow_ipu.spec.validation import InvalidSpec
 
 
 class Pod:
@@ -18,25 +17,10 @@ class Pod:
     uses_partitions, scalable, evictable = False, False, True
     is_in_every_role = True
 
-    def build(self, workload: Workload, owner: Owner, policy: RestartPolicy) -> Json:
-        pod = build.accelerator_pod(workload, owner, rank_env(workload, owner))
-        return {"apiVersion": self.api_version, "kind": self.name, "metadata": {}} | pod
+    def _is_never_made(self, *_: object) -> NoReturn:
+        raise InvalidSpec("This job was a plain pod, which only versions before 2.0 make. Run its task again.")
 
-    def limit_restarts(self, body: Json, policy: RestartPolicy, left: int) -> None:
-        """It has no controller to limit."""
-
-    def set_name(self, body: Json, name: str) -> None:
-        body["metadata"]["name"] = name
-
-    def companions(self, body: Json) -> list[Json]:
-        return []
-
-    def pod_template(self, body: Json) -> Json:
-        return body
-
-    def make_idle(self, body: Json, name: str, idle: list[str]) -> list[str]:
-        self.set_name(body, name)
-        return build.make_idle(body, idle)
+    build = limit_restarts = set_name = companions = pod_template = make_idle = _is_never_made
 
     def status(self, raw: Json) -> JobStatus | None:
         pod = read_pod(raw) if OWNER_ANNOTATION in raw["metadata"].get("annotations", {}) else None

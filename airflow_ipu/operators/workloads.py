@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,8 @@ def check_known(arguments: Mapping[str, Any], options: RunOptions) -> None:
     unknown = {name for name, value in arguments.items() if not is_known(value)}
     if unknown & ARITHMETIC:
         unknown |= {"workers", "poprun", "fallback"}
+    if "name" in unknown:
+        unknown.add("max_surge")
     if "accelerator" in unknown or (arguments.get("accelerator") and unknown & {"devices", "workers"}):
         unknown |= DEVICES
     known = {name: value for name, value in arguments.items() if name not in unknown and value is not None}
@@ -130,7 +132,8 @@ class IPUWorkloadOperator(IPURunOperator):
     @classmethod
     def _own_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Over `default_args`, less those meant for another kind of workload."""
-        foreign = Workload.model_fields.keys() - set(cls.template_fields)
+        own = {*cls.template_fields, *["check"] * ("port" in cls.template_fields)}
+        foreign = Workload.model_fields.keys() - own
         return {name: value for name, value in compat.with_default_args(given).items() if name not in foreign}
 
     @classmethod
@@ -258,9 +261,19 @@ class IPUServeOperator(IPUWorkloadOperator):
     :param instances: How many servers to start.
     :param name: A fixed name for the Service. A later run then replaces this one's job once its own is ready.
     :param max_lifetime: The time after which the reaper deletes the service.
+    :param check: A function that gets a URL which reaches only the new version. If it raises or returns `False`, that
+        version gets no traffic.
+    :param max_surge: How many instances a replacement may hold beyond `instances`. By default, all start at once.
     """
 
-    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "instances", "port", "name", "max_lifetime")
+    template_fields: Sequence[str] = (
+        *IPUWorkloadOperator.template_fields,
+        "instances",
+        "port",
+        "name",
+        "max_lifetime",
+        "max_surge",
+    )
     operator_extra_links = (links.JobLink(), links.ServiceLink())  # type: ignore[assignment]
 
     def __init__(
@@ -270,6 +283,8 @@ class IPUServeOperator(IPUWorkloadOperator):
         instances: int | str = 1,
         name: str | None = None,
         max_lifetime: timedelta | float | None = None,
+        check: Callable[[str], object] | None = None,
+        max_surge: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -277,4 +292,6 @@ class IPUServeOperator(IPUWorkloadOperator):
         self.instances = instances
         self.name = name
         self.max_lifetime = max_lifetime
+        self.check = check
+        self.max_surge = max_surge
         self._check()

@@ -228,6 +228,6 @@ def explain(error: KubeError) -> str:
     if isinstance(error, ApiError) and error.status == 404 and "ipujobs" in str(error) and not error.no_such_object:
         return f"The cluster has no IPUJob resource. Is the IPU Operator installed? ({error})"
     if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
-        flag = " --accelerators" if '"jobs"' in error.message else ""
+        flag = " --accelerators" if '"jobs"' in error.message or '"deployments' in error.message else ""
         return f"{error.message}. `airflow-ipu rbac{flag}` prints the Role that is needed."
     return str(error)

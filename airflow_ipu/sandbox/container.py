@@ -43,6 +43,8 @@ class Container:
     def __init__(self, spec: Json, message_share: int = MESSAGE_BYTES, waiting: str = "ContainerCreating") -> None:
         self.spec, self._message_share = spec, message_share
         self.state: Json = {"waiting": {"reason": waiting}}
+        self.last_state: Json = {}
+        self.restarts = 0
         self.ready = False
         self.launch: Launch | None = None
         # Each line, or piece of a long one, with the time at which it was complete, in nanoseconds.
@@ -56,7 +58,8 @@ class Container:
 
     @property
     def status(self) -> Json:
-        facts = {"name": self.spec["name"], "image": self.spec["image"], "imageID": "", "restartCount": 0}
+        facts = {"name": self.spec["name"], "image": self.spec["image"], "imageID": "", "restartCount": self.restarts}
+        facts["lastState"] = self.last_state
         return facts | {"state": self.state, "ready": self.ready, "started": "running" in self.state}
 
     def write(self, line: bytes) -> None:
@@ -134,6 +137,10 @@ class Container:
         ending = {"exitCode": code, "reason": "Error" if code else "Completed", "finishedAt": timestamp()}
         self.state, self.ready = {"terminated": ending | facts | self.forced_end}, False
         self.wrote.fire()
+
+    def back_off(self) -> None:
+        self.last_state = self.state
+        self.state = {"waiting": {"reason": "CrashLoopBackOff"}}
 
     def terminate(self) -> None:
         if self._main and self._main.returncode is None:

@@ -33,9 +33,9 @@ IGNORED_BY_SCHEDULER = ("VolumeBinding", "VolumeRestrictions", "VolumeZone", "No
 
 
 def collector_arguments(kubeconfig: Path | str) -> list[str]:
-    """For a kube-controller-manager that only runs Jobs, and removes objects whose owner has gone."""
+    """For a kube-controller-manager that only runs Jobs and Deployments, and removes objects whose owner has gone."""
     alone = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000"]
-    return [f"--kubeconfig={kubeconfig}", "--controllers=garbagecollector,job", *alone]
+    return [f"--kubeconfig={kubeconfig}", "--controllers=garbagecollector,job,deployment,replicaset", *alone]
 
 
 def free_port() -> int:

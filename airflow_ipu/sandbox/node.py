@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -22,6 +23,8 @@ from airflow_ipu.sandbox.world import Signal, World, has_ended, key_of, path_of,
 NODES = 8
 DEVICES = ("nvidia.com/gpu", "amd.com/gpu", "google.com/tpu", "c600.graphcore.ai/ipu")
 DEVICES_PER_NODE = 4
+# A real kubelet's is ten.
+BACK_OFF_SECONDS = 0.5
 # Nothing is limited here, so any request fits.
 ROOM = {"cpu": "100M", "pods": "100k"} | dict.fromkeys(
     ("memory", "ephemeral-storage", "hugepages-2Mi", "hugepages-1Gi"), "64Pi"
@@ -38,6 +41,7 @@ class Nodes:
     def __init__(self, world: World, home: Path, network: str, exec_socket: Path, images: Sequence[str]) -> None:
         self.world, self.home, self.images = world, home, {IMAGE, f"{IMAGE}:latest", *images}
         self.addresses = {f"sandbox-{index}": f"{network}.{index + 1}" for index in range(NODES)}
+        self._pod_addresses = itertools.cycle([f"{network}.{number}" for number in range(NODES + 1, 255)])
         self.pods: dict[str, RunningPod] = {}
         # The next pod of each of these namespaces, whose name starts so, is rejected.
         self.to_reject: list[tuple[str, str]] = []
@@ -67,6 +71,13 @@ class Nodes:
             }
             await self.world.client.request("POST", "/api/v1/nodes", body=node)
 
+    def address_for(self, spec: Json) -> str:
+        """A server that is not on its node's network has one of its own."""
+        if spec.get("hostNetwork") or not any(each.get("ports") for each in spec["containers"]):
+            return self.addresses[spec["nodeName"]]
+        taken = {pod.address for pod in self.pods.values()}
+        return next(address for address in self._pod_addresses if address not in taken)
+
     def find(self, namespace: str, name: str) -> RunningPod | None:
         return next((pod for pod in reversed(self.pods.values()) if key_of(pod.raw) == f"{namespace}/{name}"), None)
 
@@ -89,7 +100,7 @@ class Nodes:
 class RunningPod:
     def __init__(self, nodes: Nodes, raw: Json) -> None:
         self.raw, self.exists, self.changed = raw, True, Signal()
-        self.address = nodes.addresses[raw["spec"]["nodeName"]]
+        self.address = nodes.address_for(raw["spec"])
         inits, containers = raw["spec"].get("initContainers", ()), raw["spec"]["containers"]
         share, reason = (
             POD_MESSAGE_BYTES // (len(inits) + len(containers)),
@@ -123,14 +134,12 @@ class RunningPod:
         work = self._world.spawn(self._run())
         try:
             await self.changed.until(lambda: self._deleting and not (self.lost and self.exists))
-            for container in (*self.inits, *self.containers):
-                if "running" in container.state:
-                    await self._announce(container, "Killing")
-                    self._world.record("container_stopped", self.raw, container=container.spec["name"])
-                    container.terminate()
+            stopping = asyncio.gather(*map(self._stop, (*self.inits, *self.containers)))
             await asyncio.wait(
                 [work], timeout=self.raw["metadata"].get("deletionGracePeriodSeconds", 0) if self.exists else 0
             )
+            await asyncio.wait([stopping], timeout=1)
+            stopping.cancel()
             self.kill()
             await asyncio.wait([work], timeout=10)
             await self._world.delete(self.raw, "pods", grace=0)
@@ -138,6 +147,28 @@ class RunningPod:
             self.kill()
             work.cancel()
             shutil.rmtree(self._setup.folder, ignore_errors=True)
+
+    async def _stop(self, container: Container) -> None:
+        if "running" in container.state:
+            await self._announce(container, "Killing")
+            if hook := container.spec.get("lifecycle", {}).get("preStop", {}).get("exec"):
+                with contextlib.suppress(OSError):
+                    await (await container.spawn(hook["command"], asyncio.subprocess.DEVNULL)).wait()
+            self._world.record("container_stopped", self.raw, container=container.spec["name"])
+            container.terminate()
+
+    async def _keep_running(self, container: Container) -> None:
+        await self._run_container(container)
+        while self._restarts_in_place and "terminated" in container.state:
+            container.back_off()
+            await self._report()
+            await asyncio.sleep(min(BACK_OFF_SECONDS * 2**container.restarts, 300))
+            container.restarts += 1
+            await self._run_container(container)
+
+    @property
+    def _restarts_in_place(self) -> bool:
+        return self.raw["spec"].get("restartPolicy") == "Always" and not (self._deleting or self.failure)
 
     async def _run(self) -> None:
         if self.failure is REJECTION:
@@ -148,7 +179,7 @@ class RunningPod:
             await self._run_container(container)
             if container.state.get("terminated", {}).get("exitCode") != 0:
                 return
-        await asyncio.gather(*map(self._run_container, self.containers))
+        await asyncio.gather(*map(self._keep_running, self.containers))
 
     async def _mount_volumes(self) -> None:
         """A kubelet tells of a volume that it cannot mount only in an event."""
@@ -239,9 +270,11 @@ class RunningPod:
 
     def _phase(self) -> str:
         codes = [container.state.get("terminated", {}).get("exitCode") for container in (*self.inits, *self.containers)]
-        if any(codes[: len(self.inits)]) or None not in codes:
+        if any(codes[: len(self.inits)]) or (None not in codes and not self._restarts_in_place):
             return "Failed" if any(codes) else "Succeeded"
-        return "Pending" if any("waiting" in container.state for container in self.containers) else "Running"
+        return (
+            "Pending" if any("waiting" in each.state and not each.last_state for each in self.containers) else "Running"
+        )
 
     async def _report(self) -> None:
         async with self._writing:

@@ -34,6 +34,10 @@ EXPIRES_ANNOTATION = PREFIX + "expires"
 MAX_LIFETIME_ANNOTATION = PREFIX + "max-lifetime"
 # On a Service: the last job that was deleted before it could be switched to.
 RULED_OUT_ANNOTATION = PREFIX + "ruled-out"
+# On a service's job, while another is taking its place.
+REPLACEMENT_ANNOTATION = PREFIX + "replacement"
+# On a Service that takes in two versions: the published one.
+SERVES_ANNOTATION = PREFIX + "serves"
 # The id of the teardown task that is to delete the job.
 TEARDOWN_ANNOTATION = PREFIX + "teardown"
 
@@ -151,6 +155,11 @@ def owner_of(annotations: Mapping[str, str]) -> Owner | None:
         return Owner.model_validate_json(annotations.get(OWNER_ANNOTATION, ""))
     except ValidationError:
         return None
+
+
+def joint_label(new_version: str) -> dict[str, str]:
+    """For the pods of both versions, by which a Service takes them in together."""
+    return {f"{PREFIX}with-{digest(new_version)}": "true"}
 
 
 def labels_for(name: str, owner: Owner) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
@@ -63,6 +63,8 @@ class Workload(WithEnv):
     port: Count | None = Field(None, le=65535)
     name: str | None = None
     max_lifetime: Seconds | None = None
+    check: Callable[[str], object] | None = None
+    max_surge: Budget | None = None
     shards: Shards | None = None
     shard_retries: Budget = 2
     max_failed_shards: Budget = 0
@@ -139,6 +141,8 @@ class Workload(WithEnv):
             check_value(f"env.{name}", value)
         for index, argument in enumerate(self.command or ()):
             check_value(f"command.{index}", argument)
+        if self.max_surge is not None and self.port and self.name is None:
+            raise ValueError("max_surge: needs a name, since only a named service is replaced")
         if self.profile and not self.storage:
             raise ValueError("profile: needs storage, or the profile would be deleted with the pod")
         if self.workers > 1 and not self.accelerator and not (self.poprun and self.poprun.interface):

@@ -162,3 +162,10 @@ def test_a_manifests_job_starts_the_watching_dag_once_across_a_restart(airflow, 
         wait_for(lambda: name in announced(), f"the event for {name}", 180, every=1)  # noqa: B023
     assert announced() == expected
     remove_jobs(ipu_sandbox, "default")
+
+
+def test_only_a_better_model_is_promoted(airflow, ipu_sandbox):
+    for expected in ("success", "skipped"):
+        run = airflow.trigger("ipu_promote")
+        assert (run.wait(400), run.task("serve")["state"]) == ("success", expected), run.tasks()
+    ipu_sandbox.kubectl("delete", "ipujobs", "-l", "airflow-ipu/service=digits")

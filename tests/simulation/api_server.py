@@ -21,7 +21,8 @@ def refusal(status, reason, message="", **details):
 def merged(old, patch):
     if not (isinstance(old, dict) and isinstance(patch, dict)):
         return patch
-    return old | {key: merged(old.get(key), value) for key, value in patch.items()}
+    changed = old | {key: merged(old.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in changed.items() if value is not None}
 
 
 class ApiServer:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from airflow_ipu.lifecycle.queue.tickets import read_ticket
 from airflow_ipu.lifecycle.records.sweeps import DATABASE_KEY, NAMESPACE_PREFIX, REPORT_PREFIX
 from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX
-from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION
+from airflow_ipu.spec.naming import JOB_LABEL, OWNER_ANNOTATION, RETAINED_ANNOTATION, SERVES_ANNOTATION
 from tests.simulation.api_servers import REAP_EVERY
 from tests.simulation.budgets import is_beyond_budgets, leaves_no_evidence
 from tests.simulation.cluster import LIMIT
@@ -44,6 +44,7 @@ class Job:
     # There was cause to end it early.
     given_up: bool = False
     is_replaced: bool = False
+    has_passed: bool = False
     restarts_begun: list = field(default_factory=list)
 
 
@@ -51,6 +52,8 @@ class Audit:
     def __init__(self, world):
         self.world, self.scenario, self.jobs, self.wrongs = world, world.scenario, {}, []
         self.preemptions = Preemptions(world)
+        for plural in ("services", "ipujobs") if self.scenario.purpose == "serve" else ():
+            world.api.listeners[plural].append(self._check_service)
         # Tasks that ended while nothing could see to their job.
         self.excused, self.cancelled = set(), set()
         # By task: the faults that have struck its workers, less the tries that it has lost to them.
@@ -123,9 +126,13 @@ class Audit:
             return self._strikes[task] >= 0 or time.time() < max(self._refused_until.values(), default=0) + 1
         if failure.code == "deadline":
             return self._is_late()
+        if failure.code == "deleted" and "A later run" in failure.message:
+            return any(other is not task and other.try_began_at > 0 for other in self.world.tasks)
         if failure.code == "deleted":
             # Another run has replaced its service, or the job's own task was cleared or cancelled.
             return any(job.deleted_at and (job.is_replaced or job.given_up) for job in jobs)
+        if failure.code == "check_failed":
+            return not self.scenario.checks[self.world.tasks.index(task)]
         if task.sensed:
             # Only its controller restarts a job that was submitted with wait=False.
             is_turned_away = failure.code == "turned_away" and self.scenario.readings.fails_when_short
@@ -242,7 +249,26 @@ class Audit:
 
     def _served(self):
         service = self.world.api.objects["services"].get("model")
-        return service and service["spec"]["selector"][JOB_LABEL]
+        notes = service and service["metadata"].get("annotations", {})
+        return service and (service["spec"]["selector"].get(JOB_LABEL) or notes[SERVES_ANNOTATION])
+
+    def checked(self, passes, url):
+        job = next(job for job in reversed(self.jobs.values()) if f"//{job.name}-check." in url)
+        job.has_passed = passes
+        job.given_up |= not passes
+        return passes
+
+    def _check_service(self, *_):
+        service, pods = self.world.api.objects["services"].get("model"), self.world.api.objects["pods"].values()
+        for pod in pods if service and self.scenario.checks else ():
+            job = self.jobs[pod["metadata"]["ownerReferences"][0]["uid"]]
+            if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items() and not job.has_passed:
+                raise AssertionError(f"lie: {job.name} gets traffic, though it has not passed its check")
+        jobs = [raw for raw in self.world.api.objects["ipujobs"].values() if "deletionTimestamp" not in raw["metadata"]]
+        is_one_at_a_time = sum(not task.has_ended and task.try_number > 0 for task in self.world.tasks) < 2
+        if self.scenario.max_surge is not None and is_one_at_a_time and not self.world.faults:
+            count = sum(raw["spec"]["jobInstances"] for raw in jobs)
+            assert count <= len(self.scenario.fates) + self.scenario.max_surge, f"waste: {count} instances at once"
 
     def succeeded(self, task, outcome):
         job = self.jobs[outcome.uid]
@@ -367,6 +393,12 @@ class Audit:
             self._wrong(f"waste: the service has ended. Its Service points at {self._served()}")
         if {"copy the database", "delete the run"} <= set(self.world.faults):
             return
+        if served := self.world.api.objects["ipujobs"].get(self._served()):
+            selector = self.world.api.objects["services"]["model"]["spec"]["selector"]
+            if (served["spec"]["jobInstances"], selector) != (len(self.scenario.fates), {JOB_LABEL: self._served()}):
+                self._wrong(
+                    f"waste: the service is left half replaced, with {served['spec']['jobInstances']} instances"
+                )
         if tickets := [ticket.name for ticket in self._tickets()]:
             self._wrong(f"leak: the tickets {tickets} outlasted the sweep")
         if not left and (names := [*self.world.api.objects["configmaps"], *self.world.api.objects["services"]]):

@@ -7,8 +7,8 @@ OWN_FAULTS = ("crash", "disk full", "hang", "hang and chatter")
 def leaves_no_evidence(world, run):
     """It finished and was removed, and if nobody saw that, nothing can show it. No lie comes before no waste."""
     scenario = world.scenario
-    # With a sidecar the controller never says Completed, a plain pod has no controller, and a batch needs its report.
-    has_no_witness = scenario.readings.injects_sidecar or scenario.purpose == "fall back" or scenario.shards
+    # With a sidecar the controller never says Completed, and a batch needs its report.
+    has_no_witness = scenario.readings.injects_sidecar or scenario.shards
     return run.finished and not run.exists and bool(has_no_witness or "expire the events" in world.faults)
 
 

@@ -80,6 +80,8 @@ class SimulatedClient(Client):
             return {"items": items, "metadata": {"resourceVersion": str(api.version)}}
         if method == "GET":
             return api.get(plural, name)
+        if method == "PATCH" and part == "scale":
+            return api.patch(plural, name, body | {"spec": {"jobInstances": body["spec"]["replicas"]}})
         if method == "PATCH":
             return api.patch(plural, name, body)
         if method == "DELETE" and name == self.world.undeletable:

@@ -1,7 +1,9 @@
 """For each fault of planted.py, the simplest scenario that shows it. `--shrink` finds such a one from a seed."""
 
+from dataclasses import replace
+
 from airflow_ipu.sandbox.readings import Readings
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import ROLLING, Scenario
 
 WORKER_FOLLOWS = "worker.*: GET pods/.*/log"
 TWO_VERSIONS = {"purpose": "serve", "runs": 2, "retries": 0}
@@ -69,6 +71,10 @@ PINNED = {
         arrivals=(900, 0, 900, 25),
         work_seconds=70,
     ),
+    "leave a service half replaced": replace(
+        ROLLING, faults_at_points={"worker of task1.*: POST ipujobs": "kill"}, retries=0
+    ),
+    "serve a version unchecked": ROLLING,
     "never give way": Scenario(
         runs=2, priorities=(0, 9), preemptible=(True, False), arrivals=(0, 25), work_seconds=200
     ),

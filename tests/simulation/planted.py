@@ -91,6 +91,10 @@ FAULTS = {
     "stop more jobs than are needed": Fault(
         "waste: the healthy", {"elif needed > holders.within_reach:": "elif (needed := holders.within_reach) < 0:"}
     ),
+    "leave a service half replaced": Fault(
+        "waste: the service is left", {"if replacement is None or finding.orphan:": "if True:"}
+    ),
+    "serve a version unchecked": Fault("lie", {'if serving.has_check and rollout != "checked":': "if False:"}),
     "never give way": Fault("unfair", {"then: SerializeAsAny[OwnerWait] | None": "then: OwnerWait | None"}),
     "charge a preemption": Fault("no recovery", {"return Recovery.RESUME": "return Recovery.NONE"}),
     "resume beside a pod that saves": Fault("waste", {'spec["podReplacementPolicy"] = "Failed"': "pass"}),

@@ -32,7 +32,7 @@ POINTS = (
 @dataclass(frozen=True, repr=False)
 class Scenario:
     seed: int = 0
-    # "finish"; "serve", in one run or in two at once; "detach", with a sensor; or "fall back", to a plain pod.
+    # "finish"; "serve", in one run or in two at once; "detach", with a sensor; or "fall back", to a Job.
     purpose: str = "finish"
     runs: int = 1
     # "deferred"; "blocking"; "pooled", which defers only if its worker is drained; or a sensor's "reschedule".
@@ -65,6 +65,9 @@ class Scenario:
     # For each run: whether it is preemptible, and when it begins.
     preemptible: tuple = ()
     arrivals: tuple = ()
+    # For a service that is replaced: its max_surge, and for each run whether it passes its check.
+    max_surge: int | None = None
+    checks: tuple = ()
     has_sensor: bool = True
     shards: int = 0
     has_code: bool = False
@@ -88,6 +91,11 @@ class Scenario:
 
 def drawn(seed):
     scenario, dice = _plain(seed), random.Random(-seed)
+    if seed % 7 < 4 and scenario.purpose == "serve" and scenario.runs == 2:
+        rolling = {"max_surge": dice.choice([0, 0, 1, 2, None]), "checks": (True, dice.random() < 0.8)}
+        later = {step + dice.randrange(100, 500): fault for step, fault in scenario.faults_at_steps.items()}
+        later_times = {at + 150: fault for at, fault in scenario.faults_at_times.items()}
+        return replace(scenario, arrivals=(0, 150), faults_at_steps=later, faults_at_times=later_times, **rolling)
     if seed % 7 == 3 and scenario.purpose != "serve":
         return _with_watchdog(scenario, dice)
     if seed % 7 == 4 and scenario.purpose in ("finish", "detach"):
@@ -197,6 +205,16 @@ def every_death_in_a_replacement(count_steps):
     plain = Scenario(purpose="serve", runs=2, mode="blocking", retries=0)
     for step, fault in itertools.product(range(count_steps(plain)), ("kill", "drain", "freeze for long")):
         yield replace(plain, faults_at_steps={step: fault})
+
+
+ROLLING = Scenario(purpose="serve", runs=2, fates=((), ()), arrivals=(0, 60), max_surge=0, checks=(True, True))
+
+
+def every_end_of_a_rolling_replacement(count_steps):
+    first = count_steps(replace(ROLLING, runs=1))
+    ends = (("kill", 0), ("kill", 1), ("cancel", 0))
+    for step, (fault, retries) in itertools.product(range(first, count_steps(ROLLING), 5), ends):
+        yield replace(ROLLING, faults_at_steps={step: fault}, retries=retries)
 
 
 def every_fault_in_a_preemption(count_steps):

@@ -33,6 +33,7 @@ def small_cases():
 
         faults = [*scenario.every_fault_at_every_step(count_steps), *scenario.every_death_in_a_replacement(count_steps)]
         faults += scenario.every_fault_in_a_preemption(count_steps)
+        faults += scenario.every_end_of_a_rolling_replacement(count_steps)
     restarts = [*scenario.every_reading_of_every_fate(), *scenario.every_slow_restart()]
     return [*scenario.every_fate_of_two_instances(), *restarts, *faults]
 

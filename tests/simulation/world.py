@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import json
 import logging
@@ -223,7 +224,10 @@ class World:
         if scenario.priorities and scenario.purpose == "finish" and not scenario.launcher:
             workload |= {"ipus": IPUS // 2 ** (len(scenario.fates) - 1).bit_length() // (1 + run % 2)}
         if scenario.purpose == "serve":
-            workload |= {"port": 8000, "name": "model"}
+            workload |= {"port": 8000, "name": "model", "max_surge": scenario.max_surge}
+            workload |= (
+                {"check": functools.partial(self.audit.checked, scenario.checks[run])} if scenario.checks else {}
+            )
         if scenario.purpose == "fall back":
             workload |= {"ipus": 64, "fallback": [{"accelerator": "nvidia", "image": "image"}]}
         if scenario.shards:
@@ -283,6 +287,10 @@ def simulating():
     def client(source, retry_for):
         return SimulatedClient(current[0], source, retry_for)
 
+    async def complaint_of(check, url):
+        await asyncio.sleep(2)
+        return None if check(url) else "returned False"
+
     def close_later(generator):
         if loop := asyncio._get_running_loop():
             loop.create_task(generator.aclose())
@@ -309,5 +317,6 @@ def simulating():
         mock.patch("time.time", now),
         mock.patch("time.monotonic", now),
         mock.patch("airflow_ipu.runtime.cluster.Client", client),
+        mock.patch("airflow_ipu.runtime.task.checking.complaint_of", complaint_of),
     ):
         yield play

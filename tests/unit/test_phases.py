@@ -9,6 +9,7 @@ from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Outcome
 from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.advance import advance
 from airflow_ipu.lifecycle.task.plan import plan_to_conclude, plan_workload
+from airflow_ipu.lifecycle.task.replacement import next_resize
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.spec.options import RunOptions
 from airflow_ipu.spec.workload import Workload
@@ -105,3 +106,14 @@ def test_a_name_does_not_come_back_with_an_earlier_max_tries():
         names.add(ledger.owner.job_name(None, ledger.submissions))
         ledger = advance(ledger, actions.Prepared(JOB, []), plan(), 0).ledger
     assert len(names) == 3
+
+
+@pytest.mark.parametrize("max_surge", [0, 1, 2, 9])
+@pytest.mark.parametrize(("old", "wanted"), [(3, 3), (1, 1), (5, 2), (2, 5), (0, 3)])
+def test_a_replacement_stays_within_its_surge_and_one_short_of_its_size(old, wanted, max_surge):
+    least, new = min(old, wanted) - (max_surge == 0), 0
+    for _ in range(20):
+        if resize := next_resize(old, new, wanted, max_surge):
+            old, new = (resize.instances, new) if resize.version == "old" else (old, resize.instances)
+            assert least <= old + new <= wanted + max_surge
+    assert new == wanted

@@ -290,7 +290,7 @@ def _scaling(job: JobStatus, history: History, wait: waits.JobScaled, now: float
     live = [pod for pod in history.pods.values() if not pod.ended and pod.decides]
     wanted = wait.instances * job.workers
     ready = sum(pod.ready for pod in live)
-    if ready == wanted == len(live):
+    if ready == wanted == len(live) or (wait.is_shrinking and len(live) <= wanted):
         return Reached()
     change = starting_of(live, wait.since, wait, now) or stopping_of(live, "waiting") or Pending("waiting")
     if not isinstance(change, Pending):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from airflow_ipu.kinds.base import JobStatus
 from airflow_ipu.lifecycle.queue.tickets import Ticket
 from airflow_ipu.lifecycle.task.ownership import RETAINED_FOR
+from airflow_ipu.lifecycle.task.replacement import replacement_of
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, RETAINED_ANNOTATION, SERVICE_LABEL, owner_of
 
 # IPUs that should have come free are waited for this long. After that, they count as held with no end.
@@ -74,20 +75,33 @@ class Holders:
         endless = [job for job in jobs if job.admitted and _has_no_end(job, now) and (is_live(job) or still_held)]
         endless_live = sum(size_of(job) for job in endless if is_live(job))
         endless_over = min(sum(map(size_of, endless)) - endless_live, still_held)
-        self.within_reach = counts.total - elsewhere - counts.leaked - endless_live - endless_over
+        lent = _lent_by_services(jobs)
+        self.within_reach = counts.total - elsewhere - counts.leaked - endless_live - endless_over - lent
 
         # A job that has been submitted is ahead of every ticket. One that cannot fit any more holds nothing.
         submitted = [job for job in jobs if not job.admitted and is_live(job) and size_of(job) <= self.within_reach]
         promised = sum(map(size_of, submitted))
-        self.free = counts.total - elsewhere - max(used_here, running + saving + still_held + promised)
+        self.free = counts.total - elsewhere - max(used_here, running + saving + still_held + promised + lent)
         # Once all that has ended, or is stopping, has gone.
-        self.soon_free = max(self.within_reach + endless_live - running - promised, self.free)
+        # A proxy that gives only a total may count a partition that is being made, which is then in two of these.
+        counted_twice = min(promised, elsewhere) if counts.used_here is None else 0
+        self.soon_free = max(self.within_reach + endless_live - running - promised + counted_twice, self.free)
         self.holding = {job.uid: job for job in jobs if job.admitted and is_live(job)}
         self.holding |= {job.uid: job for job in submitted}
 
         more = {"jobs in other namespaces": elsewhere, "partitions that have no job": counts.leaked}
         largest_first = sorted(filter(size_of, endless), key=size_of, reverse=True)
         self.with_no_end = Others(tuple(largest_first), tuple(words for words, ipus in more.items() if ipus))
+
+
+def _lent_by_services(jobs: Collection[JobStatus]) -> int:
+    """What a service has given up for its next version. Either that or the service itself will take it."""
+    lent = 0
+    for old in jobs:
+        if is_live(old) and (replacement := replacement_of(old)):
+            versions = (job for job in jobs if job.metadata.get(SERVICE_LABEL) == old.metadata.get(SERVICE_LABEL))
+            lent += max(old.devices * replacement.instances - sum(size_of(job) for job in versions if is_live(job)), 0)
+    return lent
 
 
 def is_explained(jobs: Collection[JobStatus], counts: Counts) -> bool:

@@ -110,7 +110,7 @@ class _Room:
     def __init__(self, holders: Holders, tickets: Collection[Ticket], now: float) -> None:
         self._free = holders.free
         self._soon_free = holders.soon_free
-        self._is_held = False
+        self._is_held = self._is_one_ahead = False
         # The lowest priority first, and then the newest.
         self._stoppable = [
             Victim(ticket, job)
@@ -130,10 +130,11 @@ class _Room:
         )
         if victims is None:
             self._is_held = True
-            return Turn.NEXT, ()
+            return Turn.LATER if self._is_one_ahead else Turn.NEXT, ()
         self._stoppable = [each for each in self._stoppable if not any(each is victim for victim in victims)]
         self._soon_free += sum(size_of(victim.job) for victim in victims)
         self._use(needed)
+        self._is_one_ahead = True
         return Turn.SOON, victims
 
     def _use(self, ipus: int) -> None:

@@ -19,6 +19,8 @@ from airflow_ipu.spec.options import RestartPolicy, RunOptions
 # task/advance.py says how one leads to the next.
 Phase = Literal["preparing", "submitting", "attaching", "queued", "running", "releasing", "deleting", "done"]
 
+# In order. With "has_ipus", the old version has given up an instance's IPUs, so the job does not queue for them.
+Rollout = Literal["new", "has_room", "has_ipus", "checked", "full"]
 
 KEPT_BY_A_RETRY = ("began_at", "timeline", "snapshots", "bad_nodes", "ipu_seconds", "totals", "job_uids", "preemptions")
 
@@ -27,6 +29,17 @@ class Serving(Record):
     port: int
     name: str | None
     max_lifetime: float | None
+    instances: int = 1
+    has_check: bool = False
+    max_surge: int | None = None
+
+    @property
+    def starts_with_one(self) -> bool:
+        return self.has_check or self.is_rolled
+
+    @property
+    def is_rolled(self) -> bool:
+        return self.name is not None and self.max_surge is not None
 
 
 class Submitted(Record):
@@ -80,6 +93,10 @@ class Ledger(Stored):
     timeline: list[Moment] = stored_as("story", "timeline", [])
     outcome: Outcome | None = None
     url: str | None = None
+    # How far the present job has got towards being the service.
+    rollout: Rollout = "new"
+    # The Service whose old version may have been made smaller, until that is undone or the new one is published.
+    to_restore: JobRef | None = None
     # What a sensor has seen so far. Airflow clears a task's XComs between two pokes.
     history: History | None = None
 
@@ -125,6 +142,7 @@ def begin_try(
         fresh.to_delete.append(saved.job)
     # Also over a clear, which may bring back an earlier max_tries, and with it a name that a lost pod still has.
     fresh.submissions = saved.submissions
+    fresh.to_restore = saved.to_restore
     fresh.ticket_for = saved.ticket_for and saved.ticket_for.with_uid(None)
     fresh.ipu_seconds_before_clear = saved.ipu_seconds_before_clear
     if not is_retry:

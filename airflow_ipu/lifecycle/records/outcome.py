@@ -27,6 +27,7 @@ Code = (
         "cluster",
         "shards_failed",
         "preempted",
+        "check_failed",
     ]
     | TimeoutCode
 )

@@ -72,6 +72,10 @@ class JobGone(JobWait):
 class JobScaled(JobWait):
     goal = "scaled"
     instances: int
+    # Only the instances that go are waited for. A version that is being replaced may never be ready.
+    is_shrinking: bool = False
+    # The task's own job, which is deleted if the task is cancelled.
+    own_job: JobRef | None = None
 
 
 class Batch(Record):

@@ -125,6 +125,51 @@ class Retain:
 
 
 @dataclass
+class Check:
+    """Ask the job's one instance the task's questions, outside the Service."""
+
+    job: JobRef
+    serving: Serving
+
+
+class Checked:
+    pass
+
+
+@dataclass
+class Roll:
+    """Take the next step from the service's old version to this job, which need not have been made yet."""
+
+    job: JobRef
+    serving: Serving
+
+
+@dataclass
+class Resized:
+    job: JobRef
+    instances: int
+
+
+@dataclass
+class Rolled:
+    """The job can be made or, if it has been, has its full size."""
+
+    # The old version has made room for it.
+    has_ipus: bool = False
+
+
+@dataclass
+class Restore:
+    """Give the old version of this Service its traffic and its size back."""
+
+    service: JobRef
+
+
+class Restored:
+    pass
+
+
+@dataclass
 class Publish:
     job: JobRef
     serving: Serving
@@ -174,7 +219,22 @@ class WaitEnded:
 
 # An Outcome asks for the task to end with it. Any action can end in a Failure.
 Action = (
-    Prepare | Pack | Create | Enqueue | Start | Withdraw | Find | Retain | Publish | Delete | Abandon | Wait | Outcome
+    Prepare
+    | Pack
+    | Create
+    | Enqueue
+    | Start
+    | Withdraw
+    | Find
+    | Retain
+    | Check
+    | Roll
+    | Restore
+    | Publish
+    | Delete
+    | Abandon
+    | Wait
+    | Outcome
 )
 Event = (
     Prepared
@@ -186,6 +246,10 @@ Event = (
     | NameTaken
     | OthersWait
     | Found
+    | Checked
+    | Resized
+    | Rolled
+    | Restored
     | Released
     | Deleted
     | WaitEnded

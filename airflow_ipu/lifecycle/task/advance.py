@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_ipu.lifecycle.records.ledger import Ledger, Phase
 from airflow_ipu.lifecycle.records.outcome import Failure
-from airflow_ipu.lifecycle.task import actions, ending, following, starting
+from airflow_ipu.lifecycle.task import actions, ending, following, rolling, starting
 from airflow_ipu.lifecycle.task.actions import Action, Event
 from airflow_ipu.lifecycle.task.plan import Plan
 from airflow_ipu.lifecycle.task.step import Step
@@ -27,18 +27,25 @@ HANDLERS: dict[tuple[Phase, type], Handler] = {
     ("submitting", actions.OthersWait): starting.wait_like_the_others,
     ("submitting", actions.NameTaken): starting.choose_another_name,
     ("submitting", actions.Deleted): ending.wait_until_gone,
-    ("submitting", actions.WaitEnded): ending.go_on_after_deletion,
+    ("submitting", actions.Resized): rolling.wait_for_size,
+    ("submitting", actions.Rolled): rolling.note_room,
+    ("submitting", actions.WaitEnded): rolling.go_on_after_wait,
     ("attaching", actions.Found): following.attach,
     ("queued", actions.WaitEnded): following.leave_queue,
     ("queued", actions.Created): starting.start_running,
     ("running", actions.WaitEnded): following.stop_following,
     ("releasing", actions.Found): ending.release,
+    ("releasing", actions.Checked): rolling.note_check,
+    ("releasing", actions.Resized): rolling.wait_for_size,
+    ("releasing", actions.WaitEnded): rolling.go_on_after_wait,
+    ("releasing", actions.Rolled): rolling.note_full_size,
     ("releasing", actions.Released): ending.delete_displaced,
     ("deleting", actions.Deleted): ending.wait_until_gone,
     ("deleting", actions.WaitEnded): ending.go_on_after_deletion,
 }
 IN_ANY_PHASE: dict[type, Handler] = {
     actions.Withdrawn: starting.forget_ticket,
+    actions.Restored: rolling.note_restored,
     actions.Interrupted: ending.abandon,
     Failure: ending.fail,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_ipu.lifecycle.records import waits
-from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.ledger import Ledger, Serving
 from airflow_ipu.lifecycle.records.outcome import Failure, Outcome
 from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.actions import Action
@@ -70,6 +70,8 @@ def _conclude(step: Step, outcome: Outcome, failure: Failure | None) -> None:
     )
     if failure is None and outcome.tolerated:
         step.tell("done", f"Done, but {outcome.tolerated}", outcome.ended_at)
+    elif failure is None and step.plan.serving and step.plan.serving.starts_with_one:
+        step.tell("running", "The first instance is ready", outcome.ended_at)
     elif failure is None:
         step.tell("done", "Every instance is ready" if step.plan.serving else "Done", outcome.ended_at)
     elif failure.action == "skip":
@@ -128,7 +130,7 @@ def release(step: Step, found: actions.Found) -> Action | None:
         if status is None:
             return fail(step, Failure(code="deleted", message=f"{step.job} was deleted by someone else."))
         serving = ledger.submitted and ledger.submitted.serving
-        return actions.Publish(step.job, serving) if serving else actions.Retain(step.job, "detached")
+        return _next_step_to_serve(step, serving) if serving else actions.Retain(step.job, "detached")
     # A sensor does for a detached job what its task would have done, and leaves any other alone.
     keep = keep_of_detached(found.status, ledger.owner) if purpose is Purpose.SENSE else step.plan.options.keep
     if keep and status and is_kept(keep, failure):
@@ -139,7 +141,17 @@ def release(step: Step, found: actions.Found) -> Action | None:
     return None
 
 
+def _next_step_to_serve(step: Step, serving: Serving) -> Action:
+    rollout = step.ledger.rollout
+    if not serving.starts_with_one or rollout == "full":
+        return actions.Publish(step.job, serving)
+    if serving.has_check and rollout != "checked":
+        return actions.Check(step.job, serving)
+    return actions.Roll(step.job, serving)
+
+
 def delete_displaced(step: Step, released: actions.Released) -> None:
+    step.ledger.to_restore = None
     if step.plan.purpose is Purpose.DETACH:
         step.tell("submitted", "The task does not wait, so the job goes on without it")
     step.ledger.phase = "deleting"
@@ -180,6 +192,9 @@ def finish(step: Step) -> Action:
         return actions.Withdraw(ledger.ticket_for)
     if ledger.phase == "deleting" and ledger.to_delete:
         return actions.Delete(ledger.to_delete)
+    if ledger.to_restore:
+        # Only now, since it may need the IPUs that the new version had.
+        return actions.Restore(ledger.to_restore)
     assert ledger.outcome
     ledger.phase = "done"
     return ledger.outcome

@@ -52,7 +52,7 @@ def _start_sensing(step: Step, found: actions.Found) -> None:
 
 
 def wait_for_turn(step: Step) -> waits.JobStarted:
-    then = _owners_wait(step)
+    then = owners_wait(step)
     return waits.JobStarted(
         job=step.job,
         since=then.since,
@@ -86,7 +86,7 @@ def follow_job(step: Step) -> waits.RunWait | None:
         ledger.outcome = Outcome(goal=step.plan.goal, uid=step.job.uid)
         return None
     if step.plan.purpose is not Purpose.SENSE:
-        return _owners_wait(step)
+        return owners_wait(step)
     return waits.JobFinished(
         job=step.job,
         since=ledger.waiting_since,
@@ -98,7 +98,7 @@ def follow_job(step: Step) -> waits.RunWait | None:
     )
 
 
-def _owners_wait(step: Step) -> waits.OwnerWait:
+def owners_wait(step: Step) -> waits.OwnerWait:
     ledger = step.ledger
     options = step.plan.options
     attempts = ledger.policy_restarts + ledger.infra_restarts

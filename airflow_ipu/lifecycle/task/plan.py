@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -55,6 +56,8 @@ class Choice:
     has_several_ranks: bool = False
 
     def priority_in(self, ledger: Ledger) -> int | None:
+        if ledger.rollout == "has_ipus":
+            return None
         has_joined = ledger.has_joined_queue and self.kind.uses_partitions
         return 0 if self.priority is None and has_joined else self.priority
 
@@ -77,6 +80,8 @@ class Plan:
     policy: RestartPolicy
     readable_name: str | None = None
     serving: Serving | None = None
+    # Takes a service's URL, and raises or returns False if that does not answer well.
+    check: Callable[[str], object] | None = None
     # Why nothing can be submitted.
     problem: str | None = None
     warnings: list[str] = field(default_factory=list)
@@ -138,6 +143,8 @@ class Plan:
             metadata["annotations"][naming.SEVERAL_RANKS_ANNOTATION] = "true"
         if self.batch:
             metadata["annotations"][naming.BATCH_ANNOTATION] = self.batch.model_dump_json()
+        if self.serving and self.serving.is_rolled:
+            choice.kind.pod_template(body)["metadata"]["labels"] |= naming.joint_label(name)
         if self.serving:
             metadata["labels"][naming.SERVICE_LABEL] = self.serving.name or name
         if self.serving and self.serving.max_lifetime is not None:
@@ -174,7 +181,7 @@ def plan_to_conclude(job: JobRef, submitted: Submitted, problem: str) -> Plan:
     """For a task whose arguments went bad while its job ran: that job is seen through, and no other can follow it."""
     choice = Choice(KINDS[job.kind], {}, job.conn_id, job.namespace)
     never = RestartPolicy(type="Never")
-    return Plan([choice], submitted.options, never, None, submitted.serving, problem)
+    return Plan([choice], submitted.options, never, None, submitted.serving, problem=problem)
 
 
 def plan_to_sense(options: RunOptions) -> Plan:
@@ -214,12 +221,21 @@ def plan_workload(
             "wait: must be True for several workers off IPUs, since only the task can restart them together"
         )
 
+    serving = None
+    if workload.port:
+        serving = Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime)
+        serving.instances = workload.instances
+        serving.has_check = workload.check is not None
+        serving.max_surge = workload.max_surge
+
     def choice_of(variant: Workload, asked: Fallback, number: int) -> Choice:
-        kind = kind_for(variant, workload)
+        if serving and serving.starts_with_one:
+            variant = variant.model_copy(update={"instances": 1})
+        kind = kind_for(variant)
         if kind.uses_partitions:
             check_ipus(variant.ipus, max_ipus)
-        elif variant.port and (number == 0 or variant.instances > 1 or variant.workers > 1 or variant.placement.queue):
-            raise InvalidSpec("accelerator: a service runs on IPUs, and can fall back only to one plain pod")
+        elif variant.port and variant.workers > 1:
+            raise InvalidSpec("workers: each instance of a service on an accelerator is one pod")
         elif number == 0 and options.ipu_priority is not None:
             raise InvalidSpec("ipu_priority: is only for IPUs; with an accelerator, use Placement(queue=...)")
         return Choice(
@@ -248,11 +264,9 @@ def plan_workload(
             choices.append(choice_of(variants[-1], fallback, index + 1))
         except InvalidSpec as error:
             raise InvalidSpec(f"fallback.{index}.{error}") from None
-    serving = (
-        Serving(port=workload.port, name=workload.name, max_lifetime=workload.max_lifetime) if workload.port else None
-    )
     warnings = sorted({warning for variant in variants for warning in warnings_for(variant)})
     plan = Plan(choices, options, policy, workload.name, serving, warnings=warnings)
+    plan.check = workload.check
     if workload.shards is not None:
         plan.batch = Batch(count=shards.count_of(workload.shards), max_failed=workload.max_failed_shards)
     return plan

@@ -19,6 +19,7 @@ def name_job(step: Step, prepared: actions.Prepared) -> None:
     ledger.phase = "submitting"
     ledger.job = prepared.job
     ledger.submissions += 1
+    ledger.rollout = "new"
     ledger.submitted = step.plan.summary(step.choice, ledger)
 
 
@@ -34,6 +35,11 @@ def submit(step: Step) -> Action | None:
         return ending.fail(step, Failure(code="deadline", message=message))
     if step.plan.problem:
         return ending.fail(step, Failure(code="bad_spec", message=step.plan.problem, action="fail"))
+    if step.job.kind != step.choice.kind.name:
+        # It was named before the DAG, or the provider, changed.
+        step.give_up_job()
+        ledger.phase = "preparing"
+        return None
     if ledger.ticket_for and not _keeps_its_place(step, ledger.ticket_for):
         return actions.Withdraw(ledger.ticket_for)
     if ledger.to_delete:
@@ -45,6 +51,10 @@ def submit(step: Step) -> Action | None:
         return ending.fail(step, Failure(code="partition_timeout", message=message))
     if step.now < ledger.not_before:
         return waits.Pause(until=min(ledger.not_before, give_up_at), deadline=ledger.deadline)
+    serving = step.plan.serving
+    if serving and serving.name and serving.is_rolled and ledger.rollout == "new":
+        ledger.to_restore = step.job.sibling(serving.name, None)
+        return actions.Roll(step.job, serving)
     if step.choice.priority_in(ledger) is None:
         return actions.Create(step.job, step.choice)
     ledger.ticket_for = step.job

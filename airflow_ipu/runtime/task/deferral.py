@@ -107,19 +107,22 @@ class Deferral:
 
     async def cancel(self, clusters: Clusters) -> None:
         wait = self.wait
-        if not isinstance(wait, waits.OwnerWait | waits.JobStarted):
+        if isinstance(wait, waits.OwnerWait | waits.JobStarted):
+            action = Abandon(wait.job, wait.job if wait.ticket_name else None, wait.ticket_name or "")
+        elif isinstance(wait, waits.JobScaled) and wait.own_job:
+            action = Abandon(wait.own_job, None, "")
+        else:
             return
         try:
             facts = await self.store.task_facts()
             # Airflow never resets a deferred task, so only a clear can have taken its state away.
             facts = facts if facts.state else TaskFacts("restarting")
-            action = Abandon(wait.job, wait.job if wait.ticket_name else None, wait.ticket_name or "")
             deleted = await abandon(action, facts, clusters, self.log)
             await self.store.usage.record(*deleted, self._history.usage if deleted else None)
             if wait.job.uid and facts.state in (*ENDED, "restarting"):
                 await self._outcomes.remove(wait.job.uid)
         except Exception as error:
-            self.log.say(f"Could not delete {wait.job}, so it is left to the reaper: {error}")
+            self.log.say(f"Could not delete {action.job}, so it is left to the reaper: {error}")
 
     @property
     def _outcomes(self) -> Outcomes:

@@ -28,9 +28,8 @@ async def locate(cluster: Cluster, job: JobRef) -> tuple[JobRef, JobStatus | Non
             if error.status != 403:
                 raise
             service = None
-        if service and (name := services.job_behind(service)):
-            kind = next((ref["kind"] for ref in service["metadata"].get("ownerReferences", ())), job.kind)
-            job = job.model_copy(update={"name": name, "kind": kind})
+        if service and (behind := services.job_in(service, job)):
+            job = behind
             status = await cluster.find(job)
     return job.with_uid(status.uid) if status else job, status
 
@@ -51,10 +50,10 @@ async def url_of(cluster: Cluster, job: JobRef, status: JobStatus) -> str | None
     return services.url_of(cluster, service) if service else None
 
 
-async def set_instances(cluster: Cluster, job: JobRef, instances: int, usage: UsageRecorder) -> None:
+async def set_instances(cluster: Cluster, job: JobRef, instances: int, usage: UsageRecorder | None) -> None:
     # The pods of instances that are scaled away will leave no trace.
     status = await cluster.find(job)
-    if status and status.instances != instances:
+    if usage and status and status.instances != instances:
         await usage.record(await sample_of(cluster, job, status))
     scale = {"metadata": {"uid": job.uid}, "spec": {"replicas": instances}}
     await cluster.client.request("PATCH", f"{path_of(job)}/scale", body=scale)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_ipu.kube.client import Json
 from airflow_ipu.kube.errors import ApiError
-from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.lifecycle.records.ledger import Ledger, Serving
 from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
 from airflow_ipu.lifecycle.task import actions
 from airflow_ipu.lifecycle.task.actions import Action, Event
@@ -17,7 +17,7 @@ from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.queue import order, tickets
 from airflow_ipu.runtime.records import sweeps
 from airflow_ipu.runtime.records.store import Store
-from airflow_ipu.runtime.task import code, existing, removal, services, submit
+from airflow_ipu.runtime.task import checking, code, existing, removal, replacing, services, submit
 from airflow_ipu.runtime.task.git import FetchFailed
 from airflow_ipu.spec.masking import NameTest, Redact, masked_manifest
 from airflow_ipu.spec.naming import EXPIRES_ANNOTATION
@@ -67,6 +67,12 @@ class Performer:
                 return await self._find(await self.clusters.get(job.conn_id), job)
             case actions.Retain():
                 return await self._retain(await self.clusters.get(action.job.conn_id), action)
+            case actions.Check(job, serving):
+                return await self._check(await self.clusters.get(job.conn_id), job, serving)
+            case actions.Roll(job, serving):
+                return await self._roll(await self.clusters.get(job.conn_id), job, serving)
+            case actions.Restore(service):
+                return await self._restore(await self.clusters.get(service.conn_id), service)
             case actions.Publish(job, serving):
                 cluster = await self.clusters.get(job.conn_id)
                 return await services.publish(cluster, job, serving, self.ledger.owner.installation, self.log)
@@ -87,12 +93,13 @@ class Performer:
         # A worker that died may have made the job already.
         if (
             choice.kind.uses_partitions
+            and self.ledger.rollout != "has_ipus"
             and await order.must_join(cluster, job.namespace)
             and not await cluster.find(job)
         ):
             return actions.OthersWait()
         body, archive = await self._submission(cluster, job, choice)
-        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+        if failure := await self._never_fits(cluster, job, choice):
             return failure
         had_room = await submit.has_room(cluster, choice)
         await submit.create_companions(cluster, job, body, dry_run=True)
@@ -107,7 +114,7 @@ class Performer:
 
     async def _enqueue(self, cluster: Cluster, job: JobRef, choice: Choice) -> Event:
         body, archive = await self._submission(cluster, job, choice)
-        if failure := await cluster.never_fits(choice.kind, choice.devices, choice.instances, str(choice)):
+        if failure := await self._never_fits(cluster, job, choice):
             return failure
         await order.check_proxy(cluster)
         await submit.check(cluster, job, body, self.redact)
@@ -148,6 +155,37 @@ class Performer:
             ticket = await tickets.find(cluster, job.namespace, self.ledger.owner.ticket_name)
             job = job.with_uid(ticket.job_uid if ticket and ticket.request.job == job.name else None)
         return actions.Found(*await existing.locate(cluster, job))
+
+    async def _check(self, cluster: Cluster, job: JobRef, serving: Serving) -> actions.Checked | Failure:
+        if self.plan.check is None:
+            raise InvalidSpec(
+                self.plan.problem or "check: the task had one when it submitted its job, and has none now"
+            )
+        seconds = self.plan.options.timeouts.ready
+        return (
+            await checking.failure_of(cluster, job, serving.port, self.plan.check, seconds, self.redact)
+            or actions.Checked()
+        )
+
+    async def _roll(self, cluster: Cluster, job: JobRef, serving: Serving) -> Event:
+        choice = self.plan.choices[min(self.ledger.choice, len(self.plan.choices) - 1)]
+        # Before the old version gives anything up.
+        if job.uid is None and (failure := await self._never_fits(cluster, job, choice)):
+            return failure
+        return await replacing.Replacer(cluster, self.ledger, serving, self.store.usage).step(job)
+
+    async def _restore(self, cluster: Cluster, service: JobRef) -> actions.Restored:
+        if old := await replacing.restore(cluster, service, service.name, self.ledger.owner, self.store.usage):
+            self.log.say(f"{old} goes on serving, at its full size")
+        return actions.Restored()
+
+    async def _never_fits(self, cluster: Cluster, job: JobRef, choice: Choice) -> Failure | None:
+        serving = self.plan.serving
+        wanted = replace(choice, instances=serving.instances) if serving else choice
+        failure = await cluster.never_fits(choice.kind, choice.devices, wanted.instances, str(wanted))
+        if serving and serving.name and self.ledger.rollout == "new" and not failure:
+            return await replacing.check_room(cluster, job, choice, serving, self.log)
+        return failure
 
     async def _retain(self, cluster: Cluster, retain: actions.Retain) -> actions.Released:
         annotations = retention(retain.why, retain.until)

@@ -21,6 +21,7 @@ from airflow_ipu.spec.naming import (
     MAX_LIFETIME_ANNOTATION,
     RETAINED_ANNOTATION,
     RULED_OUT_ANNOTATION,
+    SERVES_ANNOTATION,
     SERVICE_LABEL,
     installation_label,
 )
@@ -36,7 +37,43 @@ async def find(cluster: Cluster, namespace: str, name: str, retry_for: float | N
 
 
 def job_behind(service: Json | None) -> str | None:
-    return service["spec"].get("selector", {}).get(JOB_LABEL) if service else None
+    """The published version, also while the Service takes in its successor too."""
+    if service is None:
+        return None
+    return service["spec"].get("selector", {}).get(JOB_LABEL) or service["metadata"].get("annotations", {}).get(
+        SERVES_ANNOTATION
+    )
+
+
+def job_in(service: Json, like: JobRef) -> JobRef | None:
+    name = job_behind(service)
+    kind = next((ref["kind"] for ref in service["metadata"].get("ownerReferences", ())), like.kind)
+    return like.model_copy(update={"name": name, "kind": kind, "uid": None}) if name and kind in KINDS else None
+
+
+def _only(selector: dict[str, str], service: Json) -> dict[str, str | None]:
+    """For a merge patch, which would otherwise add to the Service's own."""
+    return {**dict.fromkeys(service["spec"].get("selector", ())), **selector}
+
+
+async def select(cluster: Cluster, service: Json, selector: dict[str, str], published: str) -> bool:
+    """False if the Service has changed since it was read."""
+    if service["spec"].get("selector") == selector:
+        return True
+    metadata = {
+        "resourceVersion": service["metadata"]["resourceVersion"],
+        "annotations": {SERVES_ANNOTATION: published},
+    }
+    path = _path(service["metadata"]["namespace"], service["metadata"]["name"])
+    try:
+        await cluster.client.request(
+            "PATCH", path, body={"metadata": metadata, "spec": {"selector": _only(selector, service)}}
+        )
+    except ApiError as error:
+        if error.status != 409 and not error.no_such_object:
+            raise
+        return False
+    return True
 
 
 def url_of(cluster: Cluster, service: Json) -> str:
@@ -96,7 +133,8 @@ async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installat
         "labels": {INSTALLATION_LABEL: installation_label(installation)},
         "ownerReferences": [owner_reference(job)],
     }
-    spec = {"selector": {JOB_LABEL: job.name}, "ports": [{"name": "http", "port": port, "targetPort": port}]}
+    body: Json
+    spec: Json = {"selector": {JOB_LABEL: job.name}, "ports": [{"name": "http", "port": port, "targetPort": port}]}
     while True:
         service = await find_own(cluster, job.namespace, name, installation)
         status = await cluster.find(job)
@@ -110,7 +148,8 @@ async def _switch(cluster: Cluster, job: JobRef, name: str, port: int, installat
             if service is None:
                 body = {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
                 return await cluster.client.create(collection(job.namespace, "Service"), body)
-            body = {"metadata": metadata | {"resourceVersion": service["metadata"]["resourceVersion"]}, "spec": spec}
+            body = {"metadata": metadata | {"resourceVersion": service["metadata"]["resourceVersion"]}}
+            body["spec"] = spec | {"selector": _only({JOB_LABEL: job.name}, service)}
             return await cluster.client.request("PATCH", _path(job.namespace, name), body=body)
         except ApiError as error:
             if error.status != 409 and not (service and error.no_such_object):

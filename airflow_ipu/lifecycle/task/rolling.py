@@ -1,0 +1,56 @@
+"""The steps of a service that starts with one instance: making room for it, checking it, and growing it."""
+
+from __future__ import annotations
+
+from airflow_ipu.lifecycle.records import waits
+from airflow_ipu.lifecycle.task import actions, ending, following
+from airflow_ipu.lifecycle.task.step import Step
+
+
+def note_room(step: Step, rolled: actions.Rolled) -> None:
+    step.ledger.rollout = "has_ipus" if rolled.has_ipus else "has_room"
+
+
+def note_check(step: Step, _: actions.Checked) -> None:
+    step.ledger.rollout = "checked"
+    step.tell("running", "The new version has passed its check")
+
+
+def wait_for_size(step: Step, resized: actions.Resized) -> waits.Wait:
+    count = f"{resized.instances} instance{'s' * (resized.instances != 1)}"
+    if resized.job.name == step.job.name:
+        step.tell("running", f"The new version grows to {count}")
+        wait = following.owners_wait(step)
+        # It counts from the job's admission, and each new instance gets all of it.
+        if wait.timeouts.ready is not None:
+            wait.timeouts.ready += step.now - step.ledger.waiting_since
+        return wait
+    step.tell("running", f"The old version shrinks to {count}")
+    return waits.JobScaled(
+        job=resized.job,
+        since=step.now,
+        deadline=step.ledger.deadline,
+        timeouts=step.plan.options.timeouts,
+        instances=resized.instances,
+        is_shrinking=True,
+        own_job=step.job,
+    )
+
+
+def go_on_after_wait(step: Step, ended: actions.WaitEnded) -> None:
+    outcome = ended.outcome
+    if outcome.goal in ("gone", "pause") and step.ledger.phase == "submitting":
+        ending.go_on_after_deletion(step, ended)
+    # If a version was deleted, the next step finds out which.
+    elif outcome.failure and outcome.failure.code != "deleted":
+        step.ledger.outcome = None
+        ending.fail(step, outcome.failure)
+
+
+def note_full_size(step: Step, _: actions.Rolled) -> None:
+    step.ledger.rollout = "full"
+    step.tell("done", "Every instance is ready")
+
+
+def note_restored(step: Step, _: actions.Restored) -> None:
+    step.ledger.to_restore = None

@@ -1,0 +1,93 @@
+"""Asks a new version the task's own questions, through a Service that reaches only that version."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from urllib.parse import urlsplit
+
+from airflow_ipu.kube.client import Json
+from airflow_ipu.kube.errors import ApiError
+from airflow_ipu.lifecycle.job.rules import LINES_SHOWN
+from airflow_ipu.lifecycle.records.outcome import Failure, JobRef
+from airflow_ipu.runtime.cluster import Cluster, collection, owner_reference
+from airflow_ipu.runtime.logs.podlog import PodLog
+from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.task import services
+from airflow_ipu.spec.masking import Redact, masked
+from airflow_ipu.spec.naming import JOB_LABEL
+
+# A new Service takes a moment to reach every node.
+ROUTING_SECONDS = 10
+Check = Callable[[str], object]
+
+
+async def failure_of(
+    cluster: Cluster, job: JobRef, port: int, check: Check, seconds: float | None, redact: Redact
+) -> Failure | None:
+    service = await _own_service(cluster, job, port)
+    try:
+        async with asyncio.timeout(seconds):
+            complaint = await complaint_of(check, services.url_of(cluster, service))
+    except TimeoutError:
+        complaint = f"did not return in {seconds:g} s (timeouts.ready)"
+    metadata = service["metadata"]
+    await cluster.client.delete(f"{collection(job.namespace, 'Service')}/{metadata['name']}", metadata["uid"])
+    if complaint is None:
+        return None
+    failure = Failure(code="check_failed", message=redact(f"{job} gets no traffic, since its check {complaint}"))
+    status = await cluster.find(job)
+    pods = (await cluster.history_of(job, status)).pods.values() if status else ()
+    if status and (pod := max((pod for pod in pods if pod.decides), key=lambda pod: pod.created_at, default=None)):
+        failure.message = masked(failure.message, status.secrets)
+        failure.pod = pod.name
+        log = PodLog(cluster.client, job, pod, status.secrets, TaskLog(), None)
+        failure.last_lines = (await log.last_lines())[-LINES_SHOWN:]
+    return failure
+
+
+async def complaint_of(check: Check, url: str) -> str | None:
+    """On a thread that nothing waits for, since a check may hang."""
+    await _until_routed(url)
+    done = Future[str | None]()
+
+    def ask() -> None:
+        try:
+            verdict = asyncio.run(check(url)) if inspect.iscoroutinefunction(check) else check(url)
+            done.set_result(None if verdict is None or verdict else f"returned {verdict!r:.200}")
+        except BaseException as error:
+            done.set_result(f"raised {type(error).__name__}: {' '.join(str(error).split()):.1000}")
+
+    done.set_running_or_notify_cancel()
+    threading.Thread(target=contextvars.copy_context().run, args=(ask,), daemon=True).start()
+    return await asyncio.wrap_future(done)
+
+
+async def _until_routed(url: str) -> None:
+    """A worker that has no direct way there leaves it to the check, which may use a proxy."""
+    address = urlsplit(url)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(ROUTING_SECONDS):
+            while True:
+                with contextlib.suppress(OSError):
+                    (await asyncio.open_connection(address.hostname, address.port))[1].close()
+                    return
+                await asyncio.sleep(0.1)
+
+
+async def _own_service(cluster: Cluster, job: JobRef, port: int) -> Json:
+    name = f"{job.name}-check"
+    metadata = {"name": name, "ownerReferences": [owner_reference(job)]}
+    spec = {"selector": {JOB_LABEL: job.name}, "ports": [{"name": "http", "port": port, "targetPort": port}]}
+    try:
+        return await cluster.client.create(collection(job.namespace, "Service"), {"metadata": metadata, "spec": spec})
+    except ApiError as error:
+        found = await services.find(cluster, job.namespace, name) if error.reason == "AlreadyExists" else None
+        if found is None:
+            raise
+        return found
