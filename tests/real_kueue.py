@@ -82,7 +82,9 @@ def test_108_what_can_never_be_admitted_fails_with_kueues_reason(job, arguments,
 
 def test_108_a_deactivated_workload_is_named_on_the_page_and_falls_back(job, ipu_sandbox):
     held = job(GATED, timeouts={"pod_error": 20}, fallback=[{"ipus": 1}]).hears("started")
-    [workload] = json.loads(ipu_sandbox.kubectl("get", "workloads", "-o", "json"))["items"]
+    [workload] = json.loads(
+        ipu_sandbox.kubectl("get", "workloads", "-l", f"kueue.x-k8s.io/job-uid={held.ledger.job.uid}", "-o", "json")
+    )["items"]
     patch = json.dumps({"spec": {"active": False}})
     ipu_sandbox.kubectl("patch", "workload", workload["metadata"]["name"], "--type=merge", "-p", patch)
     held.hears("Kueue says Deactivated")

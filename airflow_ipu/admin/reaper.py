@@ -234,7 +234,8 @@ class Reaper:
             for job in await self.cluster.labelled(like, f"{TASK_LABEL}={replacement.by.task_key}"):
                 if not services.is_published(job):
                     return finding
-        return replace(finding.kept("its replacement was given up, so it goes on serving"), is_half_replaced=True)
+        kept = finding.kept("its replacement was given up, so it goes on serving")
+        return replace(kept, is_half_replaced=True, must_last=0, has_task=True)
 
 
 def _as_its_pods_show(instances: Instances) -> JobStatus:

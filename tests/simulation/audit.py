@@ -61,6 +61,7 @@ class Audit:
         # By task: when its budgets were last whole.
         self._budgets_since = defaultdict(float)
         self._orphaned_at, self._refused_until, self._hindered_until = {}, defaultdict(float), 0
+        self._have_overlapped = False
         self._shards_done, self._has_served, self._quiet_since = set(), False, 0
 
     def _wrong(self, text):
@@ -173,10 +174,15 @@ class Audit:
         is_cancelled = task in self.cancelled or any(each.sensed for each in self.cancelled)
         was_called_off = task.clear_number > job.clears or is_cancelled or job.by_stale_worker
         may_queue_in_vain = self.scenario.readings.fails_when_short or self.scenario.purpose == "fall back"
-        is_turned_away = may_queue_in_vain and not self._runs(job)
+        is_turned_away = (may_queue_in_vain and not self._runs(job)) or self._was_failed_while_growing(job)
         return (
             was_called_off or job.given_up or self._is_late() or is_turned_away or self._is_beyond_its_controller(job)
         ) or job.uid in self.world.cluster.job_controller.resumed_in_part
+
+    def _was_failed_while_growing(self, job):
+        status = self.world.api.objects["ipujobs"].get(job.name, {}).get("status", {})
+        readings = self.scenario.readings
+        return readings.fails_when_short and {readings.failed_word, "Not enough IPUs"} <= set(map(str, status.values()))
 
     def created(self, raw):
         metadata, process = raw["metadata"], asyncio.get_running_loop()
@@ -265,8 +271,9 @@ class Audit:
             if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items() and not job.has_passed:
                 raise AssertionError(f"lie: {job.name} gets traffic, though it has not passed its check")
         jobs = [raw for raw in self.world.api.objects["ipujobs"].values() if "deletionTimestamp" not in raw["metadata"]]
-        is_one_at_a_time = sum(not task.has_ended and task.try_number > 0 for task in self.world.tasks) < 2
-        if self.scenario.max_surge is not None and is_one_at_a_time and not self.world.faults:
+        # Each of two runs at once has a surge of its own.
+        self._have_overlapped |= sum(not task.has_ended and task.try_number > 0 for task in self.world.tasks) > 1
+        if self.scenario.max_surge is not None and not (self._have_overlapped or self.world.faults):
             count = sum(raw["spec"]["jobInstances"] for raw in jobs)
             assert count <= len(self.scenario.fates) + self.scenario.max_surge, f"waste: {count} instances at once"
 

@@ -194,11 +194,10 @@ def test_a_limit_of_no_restarts_is_sent_as_never():
     assert body["spec"]["restartPolicy"] == {"type": "Never"}
 
 
-def test_only_a_plain_pod_takes_fields_newer_than_the_crd():
+def test_only_a_job_of_kubernetes_own_takes_fields_newer_than_the_crd():
     template = {"hostUsers": False}
-    assert not choice(fallback=[{"accelerator": "amd", "image": "rocm", "pod_template": template}]).body["spec"][
-        "hostUsers"
-    ]
+    job = choice(fallback=[{"accelerator": "amd", "image": "rocm", "pod_template": template}]).body
+    assert (job["kind"], job["spec"]["template"]["spec"]["hostUsers"]) == ("Job", False)
     with pytest.raises(IPUSpecError, match="hostUsers: unknown field"):
         training(pod_template=template)
 

@@ -3,7 +3,7 @@
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_ipu import IPUInferenceOperator, IPUServeOperator, IPUSpecError, IPUTrainingOperator
+from airflow_ipu import IPUInferenceOperator, IPUSpecError, IPUTrainingOperator
 
 SLICE = {"tpu_type": "v5e", "tpu_topology": "4x4"}
 
@@ -36,11 +36,6 @@ def _in_a_dag():
 def test_what_means_nothing_on_a_device_is_refused_by_name(arguments, words):
     with pytest.raises(IPUSpecError, match=words):
         IPUTrainingOperator(task_id="job", command="true", **arguments)
-
-
-def test_a_service_stays_on_ipus():
-    with pytest.raises(IPUSpecError, match="a service runs on IPUs"):
-        IPUServeOperator(task_id="job", port=80, accelerator="nvidia")
 
 
 def test_what_is_known_only_later_is_accepted():

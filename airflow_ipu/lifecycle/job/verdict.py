@@ -273,6 +273,9 @@ def _under_way(instances: Instances, history: History, wait: JobWait, now: float
             return within(pending, last_change, timeouts.partition, now, "start_timeout", message)
         message = f"After {{limit}}, {wait.job} has its partition but no pod to run ({job.status_text}: {job.message})."
         return within(Pending("starting"), last_change, timeouts.pod_start, now, "start_timeout", message)
+    if isinstance(wait, waits.ServiceReady) and job.ended:
+        message = f"{wait.job} is {job.status_text} ({job.message}), and not all of its instances have had a partition."
+        return within(Pending("waiting"), history.status_since, SHORT_GRACE, now, "turned_away", message)
     if isinstance(wait, waits.ServiceReady):
         count = f"{_ready(instances)} of {len(instances)} instances are ready"
         message = f"After {{limit}}, {count} in {wait.job}. Does the server listen on its port, on all addresses?"

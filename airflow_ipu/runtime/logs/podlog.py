@@ -111,12 +111,13 @@ class PodLog:
         self.start()
 
     async def finish(self) -> None:
-        """Reads what is left of an ended pod's log."""
+        """Reads what is left of the log of a pod that has ended, or that is no longer waited for."""
         chunks = -1
         # A rule may match any line.
         if self._pod.ended and not (self._monitor and self._monitor.has_rules):
             self._skim_from = time.monotonic() + SKIM_AFTER_SECONDS
-        while self._task and not self._task.done() and chunks != self._chunks:
+        # A server that has traffic never falls quiet.
+        while self._pod.ended and self._task and not self._task.done() and chunks != self._chunks:
             chunks = self._chunks
             await asyncio.wait([self._task], timeout=1)
         await self.stop()
