@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         Placement as Placement,
         PopRun as PopRun,
         Progress as Progress,
+        Prune as Prune,
         RestartPolicy as RestartPolicy,
         Storage as Storage,
         Timeouts as Timeouts,
@@ -56,7 +57,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "decorators": "ipu_batch_task ipu_task",
     "spec.code": "Code",
-    "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress RestartPolicy Storage Timeouts",
+    "spec.options": "FailureRule Fallback Host Mount Placement PopRun Progress Prune RestartPolicy Storage Timeouts",
     "lifecycle.job.default_rules": "DEFAULT_FAILURE_RULES",
     "exceptions": "IPUCapacityError IPUClusterError IPUError IPUFatalJobError IPUJobDeletedError IPUJobError "
     "IPUCodeError IPUFatalTimeoutError IPUInterruptedError IPUResultError IPUSpecError IPUTimeoutError",

@@ -8,14 +8,14 @@ import time
 from airflow_ipu.lifecycle.job.history import History
 from airflow_ipu.lifecycle.queue.tickets import Request
 from airflow_ipu.lifecycle.records.outcome import JobRef
-from airflow_ipu.lifecycle.records.waits import OwnJobFinished
-from airflow_ipu.runtime.job.follow import follow_job
+from airflow_ipu.lifecycle.records.waits import JobStarted
+from airflow_ipu.runtime.job.follow import follow
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.queue import tickets
 from airflow_ipu.spec.naming import Owner
 from airflow_ipu.testing import wait_for
 from benchmarks.rig import rig
-from tests.cluster.harness import config_of, on_cluster
+from tests.cluster.harness import clusters_of, config_of, on_cluster
 from tests.support import apply, manifest, names
 
 USEFUL_SECONDS = 96 * 5 / 4
@@ -62,6 +62,10 @@ def requests_of_waiters(sandbox):
     def requests():
         return [json.loads(line) for line in (sandbox.home / "audit.log").read_text().splitlines()]
 
+    async def wait_one(wait):
+        async with clusters_of({"main": config_of(sandbox)}) as clusters:
+            await follow(clusters, wait, TaskLog(lines.append), History())
+
     async def wait_all(cluster):
         waits = []
         for index in range(WAITERS):
@@ -70,8 +74,8 @@ def requests_of_waiters(sandbox):
             await tickets.put(
                 cluster, job, Request(job=job.name, priority=0, since=index, ipus=1, instances=1), manifest(), owner
             )
-            waits.append(OwnJobFinished(job=job, since=time.time(), keep="never", ticket=owner.ticket_name))
-        tasks = [asyncio.create_task(follow_job(cluster, wait, TaskLog(lines.append), History())) for wait in waits]
+            waits.append(JobStarted(job=job, since=time.time(), ticket_name=owner.ticket_name))
+        tasks = [asyncio.create_task(wait_one(wait)) for wait in waits]
         while len(lines) < WAITERS:  # noqa: ASYNC110
             await asyncio.sleep(1)
         before, cpu = len(requests()), time.process_time()

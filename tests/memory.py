@@ -6,6 +6,7 @@ from airflow_ipu.lifecycle.task.ownership import TaskFacts
 class MemoryAirflow:
     def __init__(self, before_set=lambda key, text: None):
         self.places, self.before_set = {"state": {}, "xcom": {}, "variable": {}}, before_set
+        self.states = {}
 
     async def get(self, place, key):
         return self.places[place].get(key)
@@ -22,3 +23,6 @@ class MemoryAirflow:
 
     async def task_facts(self):
         return TaskFacts("running")
+
+    async def sibling_states(self):
+        return self.states

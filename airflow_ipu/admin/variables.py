@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from airflow_ipu.admin.reaper import LookUp
+from airflow_ipu.lifecycle.progress.pruning import BOARD_PREFIX
 from airflow_ipu.lifecycle.task.ownership import ENDED
 from airflow_ipu.runtime.records.folders import FOLDER_PREFIX
 from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX
@@ -31,7 +32,8 @@ class Variables(Protocol):
 def reap_records(variables: Variables, look_up: LookUp, dry_run: bool) -> list[str]:
     """Removes the Variables of tasks that have ended, or no longer exist. Returns a line for each."""
     tasks, versions = {}, {}
-    for key in [*variables.keys(OUTCOME_PREFIX), *variables.keys(STATE_PREFIX), *variables.keys(FOLDER_PREFIX)]:
+    prefixes = (OUTCOME_PREFIX, STATE_PREFIX, FOLDER_PREFIX, BOARD_PREFIX)
+    for key in [key for prefix in prefixes for key in variables.keys(prefix)]:
         text = variables.get(key)
         try:
             record = json.loads(text or "")

@@ -38,6 +38,11 @@ def task_facts(places: Collection[TaskKey]) -> dict[TaskKey, TaskFacts]:
     return facts
 
 
+def facts_of_siblings(place: TaskKey) -> dict[TaskKey, TaskFacts]:
+    """Of every instance of a mapped task, all of which the query for one of them finds."""
+    return {each: facts for each, facts in task_facts([place]).items() if each.map_index >= 0}
+
+
 def look_up(tasks: Collection[TaskRef]) -> dict[TaskKey, TaskFacts]:
     return task_facts({task.key for task in tasks})
 
@@ -54,7 +59,7 @@ def xcoms(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
 
 def own_xcoms(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
     """One of the provider's own XComs, of many task instances."""
-    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id)
+    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
     wanted = set(tasks)
     matches = [column.in_({task[index] for task in wanted}) for index, column in enumerate(columns)]
     return {task: text for task, text in _own_xcoms(key, *matches) if task in wanted}

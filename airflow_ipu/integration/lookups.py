@@ -137,6 +137,11 @@ def task_state(ti: Any) -> tuple[bool, str | None]:
     return key in of_run, of_run.get(key)
 
 
+def sibling_states(ti: Any) -> dict[int, str | None]:
+    states = internals.get_task_states(ti.dag_id, task_ids=[ti.task_id], run_ids=[ti.run_id]).get(ti.run_id, {})
+    return {int(key.rpartition("_")[2]): state for key, state in states.items() if key != ti.task_id}
+
+
 def run_state(ti: Any) -> str:
     state = internals.get_dagrun_state(ti.dag_id, ti.run_id)
     return getattr(state, "value", state)

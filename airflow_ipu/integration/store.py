@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_ipu.integration import compat, internals, lookups, settings
 from airflow_ipu.integration.connections import off_loop
+from airflow_ipu.lifecycle.progress.pruning import BOARD_PREFIX
 from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX
 from airflow_ipu.lifecycle.task.ownership import TaskFacts
 from airflow_ipu.runtime.records.airflow import Scope
@@ -23,6 +24,8 @@ def description_of(key: str) -> str:
         return "What IPU jobs held. Deleting this leaves them out of usage reports."
     if key.startswith((OUTCOME_PREFIX, STATE_PREFIX)):
         return "Part of an IPU task in flight. It is safe to delete once that task has ended."
+    if key.startswith(BOARD_PREFIX):
+        return "The values by which a mapped IPU task's trials are pruned. It is safe to delete once they have ended."
     if key.startswith(FOLDER_PREFIX):
         return "The checkpoint folder of an IPU task that has not succeeded. Without it, a clear starts afresh."
     return "The API server needs it to sweep for orphaned IPU jobs. Do not change it."
@@ -83,6 +86,9 @@ class _Airflow:
     async def task_facts(self) -> TaskFacts | None:
         exists, state = await off_loop(lookups.task_state, self._task)
         return TaskFacts(state) if exists else None
+
+    async def sibling_states(self) -> dict[int, str | None]:
+        return await off_loop(lookups.sibling_states, self._task)
 
 
 def _variable_for(key: str, ledgers_variable: str) -> str:

@@ -16,6 +16,7 @@ from airflow_ipu import links
 from airflow_ipu.exceptions import IPUSpecError
 from airflow_ipu.integration import compat
 from airflow_ipu.lifecycle.records.outcome import LARGE_RESULT, Outcome
+from airflow_ipu.operators import trials
 from airflow_ipu.operators.base import IPUBaseOperator, spec_errors
 from airflow_ipu.operators.screening import mask_named_secrets, screened
 from airflow_ipu.spec.naming import Owner
@@ -132,6 +133,8 @@ class IPURunOperator(IPUBaseOperator):
         worker = self._worker(context)
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
+            if not trigger_event and worker.ledger.owner.map_index >= 0:
+                trials.publish_arguments(self, worker.store)
             for warning in () if trigger_event else worker.plan.warnings:
                 self.log.warning("%s", warning)
             if folder := worker.plan.choices[0].folders.get("checkpoint_dir"):
@@ -152,9 +155,11 @@ class IPURunOperator(IPUBaseOperator):
             self._facts |= ledger.totals.facts | {"preemptions": ledger.preemptions}
             self._claim = submitted.claim
         self._link(context, links.ServiceLink.xcom_key, ledger.url and links.service_url(ledger.url, context["ti"]))
-        self._publish_if_failed(context, next_step, ledger.totals.facts | {"preemptions": ledger.preemptions})
+        folders = ledger.submitted.folders if ledger.submitted else {}
+        so_far = ledger.totals.facts | folders | {"preemptions": ledger.preemptions}
+        self._publish_if_failed(context, next_step, so_far | ({"pruned": True} if ledger.was_pruned else {}))
         outcome = self._checked(self._defer_if_waiting(context, next_step))
-        if folder or (ledger.submitted and ledger.submitted.folders):
+        if folder or folders:
             self._checkpoints.note_finished(ledger.owner)
         if ledger.submitted and ledger.submitted.batch:
             self._facts["failed_shards"] = [index for index, text in enumerate(outcome.results) if text is None]

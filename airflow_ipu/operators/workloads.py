@@ -19,7 +19,7 @@ from airflow_ipu.operators.templating import is_known
 from airflow_ipu.spec.accelerators import IPU
 from airflow_ipu.spec.code import Code
 from airflow_ipu.spec.naming import Owner
-from airflow_ipu.spec.options import Fallback, Host, Mount, Placement, PopRun, RunOptions, Storage
+from airflow_ipu.spec.options import Fallback, Host, Mount, Placement, PopRun, Prune, RunOptions, Storage
 from airflow_ipu.spec.validation import InvalidSpec, plain_data, validated
 from airflow_ipu.spec.workload import Workload, check_not_given
 
@@ -133,7 +133,7 @@ class IPUWorkloadOperator(IPURunOperator):
     def _own_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Over `default_args`, less those meant for another kind of workload."""
         own = {*cls.template_fields, *["check"] * ("port" in cls.template_fields)}
-        foreign = Workload.model_fields.keys() - own
+        foreign = {*Workload.model_fields, "prune"} - own
         return {name: value for name, value in compat.with_default_args(given).items() if name not in foreign}
 
     @classmethod
@@ -204,13 +204,15 @@ class IPUTrainingOperator(IPUWorkloadOperator):
     `IPUWorkloadOperator` describes the other arguments.
 
     :param workers: How many pods the job is spread over.
+    :param prune: For a mapped task: stop its poor trials early, as this `Prune` says.
     """
 
-    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "workers")
+    template_fields: Sequence[str] = (*IPUWorkloadOperator.template_fields, "workers", "prune")
 
-    def __init__(self, *, workers: int | str = 1, **kwargs: Any) -> None:
+    def __init__(self, *, workers: int | str = 1, prune: Prune | dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.workers = workers
+        self.prune = plain_data(prune)
         self._check()
 
 

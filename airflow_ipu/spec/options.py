@@ -188,6 +188,24 @@ class Progress(Options):
         return pattern
 
 
+class Prune(Options):
+    """Stops the poor trials of a mapped task early, by asynchronous successive halving.
+
+    :param metric: The name of a metric that the job reports.
+    :param mode: Whether the lowest or the highest value is the best.
+    :param first_step: The first rung. Each further rung is at 1/`keep` times the step of the one before.
+    :param keep: The share of the trials that go on at each rung, rounded up.
+    """
+
+    metric: str = Field(min_length=1)
+    mode: Literal["min", "max"] = "min"
+    first_step: Count
+    keep: float = Field(1 / 3, gt=0, le=0.9)
+
+    def __init__(self, metric: str | None = None, mode: str = "min", **fields: Any) -> None:
+        super().__init__(**{"metric": metric, "mode": mode} | fields)
+
+
 class Storage(Options):
     """A PersistentVolumeClaim for checkpoints, logs, profiles and Poplar's executable cache.
 
@@ -394,6 +412,7 @@ class RunOptions(Options):
     labels: Labels = {}
     ipu_priority: Integer | None = None
     preemptible: bool = False
+    prune: Prune | None = None
 
     @property
     def priority(self) -> int | None:
@@ -401,9 +420,11 @@ class RunOptions(Options):
         return 0 if self.preemptible and self.ipu_priority is None else self.ipu_priority
 
     @model_validator(mode="after")
-    def _its_task_stops_a_preemptible_job(self) -> Self:
+    def _only_its_task_stops_a_job(self) -> Self:
         if self.preemptible and not self.wait:
             raise ValueError("preemptible: needs wait=True, since only its own task stops a job and resumes it")
+        if self.prune and not self.wait:
+            raise ValueError("prune: needs wait=True, since only its own task stops a trial")
         return self
 
     @field_validator("restart_policy", mode="before")

@@ -22,6 +22,7 @@ from airflow_ipu.spec.validation import InvalidSpec
 from airflow_ipu.ui.namespaces import Namespaces, usage_visible_to, visible
 from airflow_ipu.ui.survey import Survey
 from airflow_ipu.ui.timeline import Timeline, manifests, saved_for, timeline
+from airflow_ipu.ui.trials import Trials, trials
 from airflow_ipu.ui.usage import check_length, usage_report
 
 STATIC = Path(__file__).with_name("static")
@@ -109,6 +110,12 @@ async def task_timeline(
     return replace(found, manifests=await asyncio.to_thread(manifests, place)) if with_manifests else found
 
 
+@app.get("/api/trials", dependencies=TASK_ACCESS)
+def task_trials(dag_id: str, run_id: str, task_id: str, metric: str = "") -> Trials:
+    """A row for each instance of a mapped task, with its curve of one metric."""
+    return trials(dag_id, run_id, task_id, metric)
+
+
 @app.get("/openapi.json")
 def schema() -> dict[str, Any]:
     return app.openapi()
@@ -122,6 +129,11 @@ def jobs_page() -> FileResponse:
 @app.get("/usage", response_class=FileResponse)
 def usage_page() -> FileResponse:
     return FileResponse(STATIC / "usage.html", headers=HEADERS)
+
+
+@app.get("/trials", response_class=FileResponse)
+def trials_page() -> FileResponse:
+    return FileResponse(STATIC / "trials.html", headers=HEADERS)
 
 
 @app.get("/task", response_class=FileResponse)

@@ -15,6 +15,7 @@ from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Point, 
 from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Failure, JobRef, Moment
 from airflow_ipu.lifecycle.records.usage import JobUsage, Split
+from airflow_ipu.lifecycle.task.ownership import TaskFacts
 from airflow_ipu.runtime.records.histories import HISTORY_XCOM
 from airflow_ipu.runtime.records.store import LEDGER_XCOM, MANIFESTS_XCOM, Manifests
 from airflow_ipu.spec.documents import as_yaml
@@ -109,8 +110,12 @@ def _saved_for(place: TaskKey) -> Saved | None:
     saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
     if LEDGER_XCOM not in saved:
         return Saved(place, task.state, None, History(), _job_returned(place))
-    ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
-    history = History.model_validate_json(saved.get(HISTORY_XCOM, "{}"))
+    return saved_from(place, task, saved[LEDGER_XCOM], saved.get(HISTORY_XCOM))
+
+
+def saved_from(place: TaskKey, task: TaskFacts, ledger_text: str, history_text: str | None) -> Saved:
+    ledger = Ledger.model_validate_json(ledger_text)
+    history = History.model_validate_json(history_text or "{}")
     if (
         ledger.outcome
         or not ledger.job

@@ -27,6 +27,8 @@ def test_every_route_is_in_the_schema_and_needs_a_login(airflow):
     assert set(paths) == {
         "/api/overview",
         "/api/timeline",
+        "/api/trials",
+        "/trials",
         "/openapi.json",
         "/jobs",
         "/task",

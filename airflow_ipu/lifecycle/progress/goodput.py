@@ -157,9 +157,9 @@ class _Clock:
     ) -> None:
         ended_at = max(pod.worked_until or self.end for pod in pods)
         succeeded = all(pod.succeeded for pod in pods)
-        has_failed = not succeeded and (
-            self.failure is not None or any(pod.ended and not pod.succeeded for pod in pods)
-        )
+        # A trial that is pruned has done all that was wanted of it.
+        is_cut_off = self.failure is not None and self.failure.code != "pruned"
+        has_failed = not succeeded and (is_cut_off or any(pod.ended and not pod.succeeded for pod in pods))
         # A service is followed only until it is ready, so all of that time is its start.
         if isinstance(self.wait, ServiceReady) or not all(pod.started_at for pod in pods):
             return self.spend(warming_up, ended_at)

@@ -111,6 +111,10 @@ class Ledger(Stored):
         is_service = self.submitted is not None and self.submitted.serving is not None
         return bool(self.url) or (is_service and self.outcome is not None and self.outcome.failure is None)
 
+    @property
+    def was_pruned(self) -> bool:
+        return bool(self.outcome and self.outcome.failure and self.outcome.failure.code == "pruned")
+
     def restarts_left(self, policy: RestartPolicy) -> int:
         return max(policy.limit - self.policy_restarts, 0)
 

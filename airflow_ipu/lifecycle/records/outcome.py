@@ -28,6 +28,7 @@ Code = (
         "shards_failed",
         "preempted",
         "check_failed",
+        "pruned",
     ]
     | TimeoutCode
 )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SerializeAsAny, computed_field, field_validator
 
+from airflow_ipu.lifecycle.progress.pruning import Trial
 from airflow_ipu.lifecycle.records.older_formats import current_wait
 from airflow_ipu.lifecycle.records.outcome import Goal, JobRef
 from airflow_ipu.lifecycle.records.stored import Record, Stored, stored_as
@@ -118,6 +119,7 @@ class OwnerWait(RunWait):
 class OwnJobFinished(OwnerWait):
     goal = "finished"
     is_preemptible: bool = False
+    trial: Trial | None = None
 
 
 class ServiceReady(OwnerWait):

@@ -74,6 +74,8 @@ def _conclude(step: Step, outcome: Outcome, failure: Failure | None) -> None:
         step.tell("running", "The first instance is ready", outcome.ended_at)
     elif failure is None:
         step.tell("done", "Every instance is ready" if step.plan.serving else "Done", outcome.ended_at)
+    elif failure.code == "pruned":
+        step.tell("done", failure.message, outcome.ended_at)
     elif failure.action == "skip":
         step.tell("done", f"Skipped by a failure rule: {failure.message}", outcome.ended_at)
     else:

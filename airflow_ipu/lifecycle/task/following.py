@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from airflow_ipu.lifecycle.progress.pruning import trial_of
 from airflow_ipu.lifecycle.records import waits
 from airflow_ipu.lifecycle.records.outcome import Outcome
 from airflow_ipu.lifecycle.records.totals import Totals
@@ -122,6 +123,7 @@ def owners_wait(step: Step) -> waits.OwnerWait:
     )
     if isinstance(wait, waits.OwnJobFinished):
         wait.is_preemptible = options.preemptible and wait.ticket_name is not None
+        wait.trial = trial_of(ledger.owner, options.prune, ledger.began_at)
     return wait
 
 

@@ -265,6 +265,8 @@ def plan_workload(
         except InvalidSpec as error:
             raise InvalidSpec(f"fallback.{index}.{error}") from None
     warnings = sorted({warning for variant in variants for warning in warnings_for(variant)})
+    if options.prune and owner.map_index < 0:
+        warnings.append("Warning: prune compares the trials of a mapped task, and this task is not mapped")
     plan = Plan(choices, options, policy, workload.name, serving, warnings=warnings)
     plan.check = workload.check
     if workload.shards is not None:

@@ -28,9 +28,11 @@ from airflow_ipu.runtime.logs.podlog import PodLog
 from airflow_ipu.runtime.logs.task_log import TaskLog, tell_news
 from airflow_ipu.runtime.progress.checker import LogChecker
 from airflow_ipu.runtime.progress.monitor import Monitor
+from airflow_ipu.runtime.progress.pruner import Pruner
 from airflow_ipu.runtime.queue.giving_way import GivingWay
 from airflow_ipu.runtime.queue.order import queue_of
 from airflow_ipu.runtime.queue.turn import await_turn
+from airflow_ipu.runtime.records.store import Store
 from airflow_ipu.spec.naming import SEVERAL_RANKS_ANNOTATION
 
 # Past the deadline, the cluster still gets this long to show that the job met it.
@@ -43,7 +45,10 @@ PATTERN_SECONDS = 2
 RECOUNT_SECONDS = 5
 
 
-async def follow(clusters: Clusters, wait: waits.Wait, log: TaskLog, history: History | None = None) -> Outcome:
+async def follow(
+    clusters: Clusters, wait: waits.Wait, log: TaskLog, history: History | None = None, store: Store | None = None
+) -> Outcome:
+    """`store` is that of the job's own task."""
     try:
         if isinstance(wait, waits.Pause):
             await asyncio.sleep(min(wait.until, wait.deadline or math.inf) - time.time())
@@ -54,18 +59,25 @@ async def follow(clusters: Clusters, wait: waits.Wait, log: TaskLog, history: Hi
         cluster = await clusters.get(wait.job.conn_id)
         if isinstance(wait, waits.JobStarted):
             return await await_turn(cluster, wait, log, history or History())
-        return await follow_job(cluster, wait, log, history)
+        return await follow_job(cluster, wait, log, history, store)
     except KubeError as error:
         return Outcome(goal=wait.goal, failure=Failure(code="cluster", message=explain(error)))
 
 
-async def follow_job(cluster: Cluster, wait: waits.JobWait, log: TaskLog, history: History | None = None) -> Outcome:
+async def follow_job(
+    cluster: Cluster, wait: waits.JobWait, log: TaskLog, history: History | None = None, store: Store | None = None
+) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
-        return await _Follower(cluster, wait, log, history or History(), stack).run()
+        return await _Follower(cluster, wait, log, history or History(), stack).run(store)
 
 
 async def follow_unless_deferred(
-    clusters: Clusters, wait: waits.Wait, log: TaskLog, history: History | None, deferrable: bool
+    clusters: Clusters,
+    wait: waits.Wait,
+    log: TaskLog,
+    history: History | None,
+    deferrable: bool,
+    store: Store | None = None,
 ) -> Outcome | None:
     """None if the triggerer should wait instead."""
     is_long = isinstance(wait, waits.RunWait | waits.JobStarted) or (
@@ -74,7 +86,7 @@ async def follow_unless_deferred(
     if not (deferrable and is_long):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(BRIEF_SECONDS + 0.1 if deferrable else None):
-                return await follow(clusters, wait, log, history)
+                return await follow(clusters, wait, log, history, store)
     return None
 
 
@@ -95,8 +107,12 @@ class _Follower:
         self.checker: LogChecker | None = None
         self.counted_at = 0.0
         self.giving_way: GivingWay | None = None
+        self.pruner: Pruner | None = None
 
-    async def run(self) -> Outcome:
+    async def run(self, store: Store | None) -> Outcome:
+        if store and isinstance(self.wait, waits.OwnJobFinished) and self.wait.trial:
+            self.pruner = Pruner(self.wait.trial, store, self.history, self.log, self.seen.changed.set)
+            self.stack.callback(self.pruner.cancel)
         try:
             await self._in_time(self.seen.start())
             await self._in_time(self._join_queue())
@@ -186,7 +202,9 @@ class _Follower:
         now = time.time()
         self.history.see_time(now)
         self._count_usage()
-        return assess(self.seen.job, self.history, self.wait, now, exists=self.seen.exists)
+        verdict = assess(self.seen.job, self.history, self.wait, now, exists=self.seen.exists)
+        # A trial that has finished meanwhile is not pruned.
+        return (self.pruner and isinstance(verdict, Pending) and self.pruner.failure) or verdict
 
     def _count_usage(self, failure: Failure | None = None) -> None:
         job = self.seen.job
@@ -229,6 +247,7 @@ class _Follower:
             show = (lambda line: write(prefix + line)) if wait.logs == "show" else None
             if self.monitor is None:
                 self.monitor = Monitor(wait, self.history, self.log, self._on_report, self.seen.changed.set)
+                self.monitor.pruner = self.pruner
                 self.checker = LogChecker(wait, self.history, self.log, self.logs, self._count_usage)
             self.logs[pod.uid] = PodLog(self.cluster.client, wait.job, pod, job.secrets, self.log, show, self.monitor)
             self.stack.push_async_callback(self.logs[pod.uid].stop)
@@ -254,6 +273,10 @@ class _Follower:
         now = time.time()
         if self.monitor and isinstance(verdict, Reached):
             self.monitor.warn_if_never_matched()
+        if self.pruner:
+            await self.pruner.finish()
+            if isinstance(verdict, Reached):
+                self.pruner.warn_if_never_reported()
         outcome = Outcome(goal=wait.goal, uid=job.uid if job else wait.job.uid, timeline=history.timeline)
         if isinstance(verdict, Failure):
             outcome.failure = verdict

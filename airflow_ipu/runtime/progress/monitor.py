@@ -25,6 +25,7 @@ from airflow_ipu.lifecycle.progress.training import Reading, Sign, Training
 from airflow_ipu.lifecycle.records.outcome import Failure
 from airflow_ipu.lifecycle.records.waits import RunWait
 from airflow_ipu.runtime.logs.task_log import TaskLog
+from airflow_ipu.runtime.progress.pruner import Pruner
 from airflow_ipu.spec.in_pod.marks import PROGRESS as PROGRESS_MARK
 
 LINE_SECONDS = 0.05
@@ -49,6 +50,7 @@ class Monitor:
         self._history = history
         self._log = log
         self._on_report = on_report
+        self.pruner: Pruner | None = None
         self._wake = wake
         self._pattern = wait.progress.pattern if wait.progress else None
         self._is_batch = wait.batch is not None
@@ -204,6 +206,8 @@ class Monitor:
             metrics.last = metrics.last or values
         else:
             metrics.add(activity.last_output_at, values)
+            if self.pruner:
+                self.pruner.see_report(values, metrics.last.get(STEP))
         self._is_at_total = self._history.has_reached_total(activity.last.step if activity.last else None)
         self._on_report()
 

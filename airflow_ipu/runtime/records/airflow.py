@@ -28,3 +28,6 @@ class Airflow(Protocol):
     async def delete_xcom(self, key: str) -> None: ...
 
     async def task_facts(self) -> TaskFacts | None: ...
+
+    async def sibling_states(self) -> dict[int, str | None]:
+        """Of each instance of a mapped task, by its index."""

@@ -75,7 +75,7 @@ class Deferral:
         self, clusters: Clusters, wait: waits.RunWait, log: TaskLog, saver: HistorySaver
     ) -> Event:
         while True:
-            outcome = await follow(clusters, wait, log, self._history)
+            outcome = await follow(clusters, wait, log, self._history, self.store)
             await saver.save_now()
             if outcome.failure and outcome.failure.reason == "Deleted" and self._has_seen_nothing:
                 # With another default cluster than the worker's, every job would seem to have been deleted.

@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 from airflow_ipu.kube.errors import KubeError
 from airflow_ipu.lifecycle.job.history import History
+from airflow_ipu.lifecycle.progress.pruning import trial_of
 from airflow_ipu.lifecycle.records import waits
 from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Outcome
@@ -24,7 +25,7 @@ from airflow_ipu.lifecycle.task.step import Step
 from airflow_ipu.runtime.cluster import Clusters
 from airflow_ipu.runtime.job.follow import follow_unless_deferred
 from airflow_ipu.runtime.logs.task_log import TaskLog
-from airflow_ipu.runtime.records import sweeps
+from airflow_ipu.runtime.records import boards, sweeps
 from airflow_ipu.runtime.records.outcomes import Outcomes
 from airflow_ipu.runtime.records.saver import HistorySaver
 from airflow_ipu.runtime.records.store import Store
@@ -94,6 +95,8 @@ class Worker:
             await self._check_sweeps()
         elif self.ledger.owner.try_number > 1 and self.plan.purpose is not Purpose.SENSE:
             await self.store.show_manifests()
+        if not trigger_event:
+            await self._forget_rungs_before_a_clear()
         while True:
             action = await self._record(advance(self.ledger, event, self.plan, time.time()))
             if isinstance(action, Outcome):
@@ -104,6 +107,12 @@ class Worker:
             event = await self._wait(action)
             if event is None:
                 return action
+
+    async def _forget_rungs_before_a_clear(self) -> None:
+        if trial := trial_of(self.ledger.owner, self.plan.options.prune, self.ledger.began_at):
+            # Its waiter tries again.
+            with contextlib.suppress(Exception):
+                await boards.own_entry(self.store, trial)
 
     async def _record(self, step: Step) -> Action:
         for moment in step.news:
@@ -176,7 +185,7 @@ class Worker:
         try:
             async with asyncio.timeout(None) as self._waiting:
                 is_deferred = self.deferring is Deferring.ALWAYS
-                return await follow_unless_deferred(self.clusters, wait, log, history, is_deferred)
+                return await follow_unless_deferred(self.clusters, wait, log, history, is_deferred, self.store)
         except TimeoutError:
             return None
         finally:

@@ -158,6 +158,12 @@ function drawFigures(timeline) {
   }
 }
 
+function trialsLink() {
+  const link = el("a", "", "Compare all the trials of this task");
+  link.href = `trials?${query}`;
+  return el("p", "", link);
+}
+
 function draw(timeline) {
   if (!timeline) return show();
   const { moments, progress } = timeline;
@@ -171,6 +177,7 @@ function draw(timeline) {
     timeline.is_earlier_run && el("p", "notice", `This is an earlier run. The task has been cleared since, and is now ${timeline.state ?? "waiting to run"}.`),
     timeline.failure && failure(timeline.failure),
     facts(timeline, end),
+    query.get("map_index") >= 0 && trialsLink(),
     timeline.failed_shards > 0 && el("p", "notice", moments.findLast((moment) => moment.stage === "done").text),
     progress.silent_since && el("p", "notice", `The job has printed nothing for ${duration(now() - progress.silent_since)}.`),
     timeline.url && service(timeline),

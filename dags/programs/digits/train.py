@@ -9,14 +9,14 @@ from pathlib import Path
 from data import samples
 from model import accuracy, learn, load, save, untrained
 
-EPOCHS, STEPS_PER_EPOCH, BATCH = 6, 10, 100
+EPOCHS, STEPS_PER_EPOCH, BATCH = int(os.environ.get("EPOCHS", "6")), 10, 100
 folder, rate = os.environ["IPU_CHECKPOINT_DIR"], float(os.environ.get("RATE", "0.05"))
 
 try:
     model = load(folder)
     print("resuming after epoch", model["epoch"])
 except FileNotFoundError:
-    model = untrained()
+    model = load(os.environ["START_FROM"]) if "START_FROM" in os.environ else untrained()
 
 for epoch in range(model["epoch"] + 1, EPOCHS + 1):
     for step in range((epoch - 1) * STEPS_PER_EPOCH + 1, epoch * STEPS_PER_EPOCH + 1):

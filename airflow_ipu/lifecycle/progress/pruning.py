@@ -1,0 +1,109 @@
+"""Asynchronous successive halving: which trials of a mapped task go on. `Board` and `Trial` are stored formats.
+
+A trial enters its metric at each rung that it passes, and is judged there once, against whoever has got there so far.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from airflow_ipu.lifecycle.records.stored import Record, Stored
+from airflow_ipu.spec.naming import Owner, TaskRef, digest
+from airflow_ipu.spec.options import Prune
+
+BOARD_PREFIX = "airflow_ipu_rungs_"
+# None is NaN, or an infinity.
+Value = float | None
+
+
+class Trial(Record):
+    """A task instance that may be pruned."""
+
+    prune: Prune
+    board_key: str
+    # A retry keeps it, and a clear does not.
+    began_at: float
+
+
+class Entry(Record):
+    began_at: float
+    written_at: float = 0
+    # By the rung's step.
+    values: dict[int, Value] = {}
+    # Why it is pruned.
+    loss: str = ""
+
+
+class Board(Stored):
+    # For the reaper, which removes the record after that time.
+    task: TaskRef
+    expires_at: float = 0
+    # By map index.
+    entries: dict[int, Entry] = {}
+
+
+class Standing(NamedTuple):
+    place: int
+    of: int
+    kept: int
+
+    @property
+    def goes_on(self) -> bool:
+        return self.place <= self.kept
+
+
+def trial_of(owner: Owner, prune: Prune | None, began_at: float) -> Trial | None:
+    if prune is None or owner.map_index < 0:
+        return None
+    siblings = digest(owner.installation, owner.dag_id, owner.run_id, owner.task_id, owner.iteration, length=20)
+    return Trial(prune=prune, board_key=BOARD_PREFIX + siblings, began_at=began_at)
+
+
+def last_rung(prune: Prune, step: float) -> int | None:
+    """The step of the highest rung that `step` has reached."""
+    if step + 1 <= prune.first_step:
+        return None
+    about = int(math.log(step / prune.first_step, 1 / prune.keep))
+    rungs = (round(prune.first_step / prune.keep**number) for number in range(max(about - 1, 0), about + 3))
+    return max((rung for rung in rungs if rung <= step), default=None)
+
+
+def standing(prune: Prune, value: Value, others: Collection[Value]) -> Standing:
+    """The decision. Equal values share the better place."""
+    better = sum(_badness(prune, other) < _badness(prune, value) for other in others)
+    count = len(others) + 1
+    # Rounded first, since 0.1 * 30 is a little more than 3.
+    return Standing(place=better + 1, of=count, kept=max(math.ceil(round(prune.keep * count, 9)), 1))
+
+
+def _badness(prune: Prune, value: Value) -> float:
+    if value is None:
+        return math.inf
+    return value if prune.mode == "min" else -value
+
+
+def loss_at(prune: Prune, rung: int, value: Value, siblings: Mapping[int, Entry]) -> str:
+    """Why the trial is pruned there. Empty if it goes on."""
+    others = {index: entry.values[rung] for index, entry in siblings.items() if rung in entry.values}
+    stands = standing(prune, value, others.values())
+    if stands.goes_on:
+        return ""
+    best = min(others, key=lambda index: _badness(prune, others[index]))
+    return (
+        f"Pruned at step {rung}: its {prune.metric} of {_as_text(value)} ranks {stands.place} of the {stands.of} "
+        f"trials that have got there, and the best {stands.kept} go on. Trial {best} has {_as_text(others[best])}."
+    )
+
+
+def _as_text(value: Value) -> str:
+    return "NaN" if value is None else f"{value:.6g}"
+
+
+def still_counts(entry: Entry, state: str | None, asker: Trial) -> bool:
+    """A trial that was cleared removes its entry only when it starts again."""
+    if state in ("scheduled", "queued"):
+        # So is one that resumes from its trigger. After a clear of all of them, each old entry is older than the asker.
+        return entry.written_at > asker.began_at
+    return state not in (None, "restarting", "removed")

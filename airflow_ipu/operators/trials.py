@@ -1,0 +1,51 @@
+"""Publishes a mapped task's arguments, masked, so that the view of its trials can show what differs between them."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_ipu.integration import compat
+from airflow_ipu.lifecycle.records.arguments import ARGUMENTS_XCOM, Arguments
+from airflow_ipu.operators.screening import revealed
+from airflow_ipu.spec.masking import is_named_secret
+
+if TYPE_CHECKING:
+    from airflow_ipu.runtime.records.store import Store
+
+MOST_ARGUMENTS = 100
+LONGEST_ARGUMENT = 1000
+
+
+def publish_arguments(operator: Any, store: Store) -> None:
+    asyncio.run(store.airflow.set("xcom", ARGUMENTS_XCOM, arguments_of(operator).model_dump_json()))
+
+
+def arguments_of(operator: Any) -> Arguments:
+    given = {name: revealed(getattr(operator, name, None)) for name in operator.template_fields}
+    if function := getattr(operator, "python_callable", None):
+        call = inspect.signature(function).bind_partial(*given.pop("op_args"), **given.pop("op_kwargs"))
+        given = dict(call.arguments) | {name: value for name, value in given.items() if name not in call.arguments}
+    return Arguments(values=dict(itertools.islice(_flattened(given, ""), MOST_ARGUMENTS)))
+
+
+def _flattened(given: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in given.items():
+        name = f"{prefix}{key}"
+        if value is None:
+            continue
+        if compat.is_sensitive(str(key)) or is_named_secret(str(key), str(value)):
+            yield name, "***"
+        elif isinstance(value, Mapping):
+            # A pod's own form of a variable.
+            is_variable = value.keys() == {"name", "value"}
+            yield from _flattened({value["name"]: value["value"]} if is_variable else value, f"{name}.")
+        elif isinstance(value, list | tuple) and any(isinstance(item, Mapping | list | tuple) for item in value):
+            yield from _flattened(dict(enumerate(value)), f"{name}.")
+        else:
+            items = value if isinstance(value, list | tuple) else [value]
+            text = " ".join(compat.redact(str(item)) for item in items[:LONGEST_ARGUMENT])[:LONGEST_ARGUMENT]
+            yield name, text.encode(errors="replace").decode()

@@ -1,0 +1,50 @@
+"""The one Variable in which the trials of a mapped task enter their values. A trigger cannot list their XComs.
+
+Airflow has no atomic change. So trials in one process take turns, and a writer reads again to see that no other
+process has written over its entry.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+import weakref
+from collections.abc import Callable
+
+from airflow_ipu.lifecycle.progress.pruning import Board, Entry, Trial
+from airflow_ipu.lifecycle.records.stored import read
+from airflow_ipu.runtime.records.store import Store
+
+KEPT_SECONDS = 30 * 24 * 3600
+WRITES = 8
+# Longer than another writer is likely to take between its read and its write.
+SETTLE_SECONDS = 0.25
+_turns: weakref.WeakValueDictionary[tuple[int, str], asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+async def change_entry(store: Store, trial: Trial, changed: Callable[[Board], Entry | None]) -> Entry | None:
+    """Stores what `changed` makes this trial's entry. It may be called again."""
+    index = store.task.map_index
+    turn = _turns.setdefault((id(asyncio.get_running_loop()), trial.board_key), asyncio.Lock())
+    for _ in range(WRITES):
+        async with turn:
+            board = read(Board, await store.airflow.get("variable", trial.board_key)) or Board(task=store.task)
+            entry = changed(board)
+            if entry == board.entries.pop(index, None):
+                break
+            board.entries |= {index: entry} if entry else {}
+            board.expires_at = time.time() + KEPT_SECONDS
+            await store.airflow.set("variable", trial.board_key, board.model_dump_json())
+        await asyncio.sleep(SETTLE_SECONDS * random.uniform(1, 2))
+    return entry
+
+
+async def own_entry(store: Store, trial: Trial) -> Entry | None:
+    """One from before the trial was cleared is removed."""
+
+    def unless_stale(board: Board) -> Entry | None:
+        entry = board.entries.get(store.task.map_index)
+        return entry if entry and entry.began_at == trial.began_at else None
+
+    return await change_entry(store, trial, unless_stale)

@@ -1,0 +1,112 @@
+"""The trials of one mapped task, side by side. Like a timeline, it is drawn from XCom."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from airflow_ipu.integration import database, usage
+from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Values
+from airflow_ipu.lifecycle.records.arguments import ARGUMENTS_XCOM, Arguments
+from airflow_ipu.lifecycle.records.ledger import Ledger
+from airflow_ipu.runtime.records.histories import HISTORY_XCOM
+from airflow_ipu.runtime.records.store import LEDGER_XCOM
+from airflow_ipu.spec.naming import TaskKey
+from airflow_ipu.ui.timeline import Saved, saved_from
+
+MOST_POINTS = 60
+
+
+@dataclass
+class TrialRow:
+    map_index: int
+    state: str | None
+    # Only those that differ between the trials.
+    arguments: dict[str, str] = field(default_factory=dict)
+    metrics: Values = field(default_factory=dict)
+    device_seconds: float | None = None
+    # Steps and values of the chosen metric.
+    curve: list[tuple[float, float | None]] = field(default_factory=list)
+
+
+@dataclass
+class Trials:
+    rows: list[TrialRow]
+    metric: str | None
+
+
+def trials(dag_id: str, run_id: str, task_id: str, metric: str) -> Trials:
+    tasks = dict(sorted(database.facts_of_siblings(TaskKey(dag_id, run_id, task_id, -1)).items()))
+    ledgers = database.own_xcoms(LEDGER_XCOM, tasks)
+    # A history is large, and says nothing more once its job is in the ledger.
+    histories = database.own_xcoms(HISTORY_XCOM, [task for task in ledgers if _is_unconcluded(ledgers[task])])
+    every = (saved_from(task, tasks[task], text, histories.get(task)) for task, text in ledgers.items())
+    saved = {each.place: each for each in every if not each.is_earlier_run}
+    metrics = {task: _metrics(each) for task, each in saved.items()}
+    metric = metric or _first_choice(saved, metrics)
+    texts = database.own_xcoms(ARGUMENTS_XCOM, saved)
+    arguments = differing({task: Arguments.model_validate_json(text).values for task, text in texts.items()})
+    seconds = _device_seconds(saved)
+    rows = []
+    for task, facts in tasks.items():
+        row = TrialRow(task.map_index, facts.state, arguments.get(task, {}), device_seconds=seconds.get(task))
+        if task in saved and (ledger := saved[task].ledger):
+            row.state = "pruned" if facts.state == "skipped" and ledger.was_pruned else facts.state
+            row.metrics = {name: value for name, value in metrics[task].last.items() if name != TOTAL}
+            row.curve = _curve(metrics[task], metric)
+        rows.append(row)
+    return Trials(rows, metric or None)
+
+
+def _is_unconcluded(ledger: str) -> bool:
+    return Ledger.model_validate_json(ledger).outcome is None
+
+
+def _metrics(saved: Saved) -> Metrics:
+    assert saved.ledger
+    return saved.ledger.totals.metrics.followed_by(saved.history.metrics or Metrics())
+
+
+def _first_choice(saved: Mapping[TaskKey, Saved], metrics: Mapping[TaskKey, Metrics]) -> str:
+    """What the trials are pruned by, or else a loss."""
+    submitted = (each.ledger.submitted for each in saved.values() if each.ledger)
+    pruned_by = {each.options.prune.metric for each in submitted if each and each.options.prune}
+    names = {name for each in metrics.values() for name in each.last} - {STEP, TOTAL}
+    return min(names, key=lambda name: (name not in pruned_by, "loss" not in name, len(name), name), default="")
+
+
+def _curve(metrics: Metrics, name: str) -> list[tuple[float, float | None]]:
+    """Where a restart has done steps again, the later value counts."""
+    points = (point.values for point in metrics.series)
+    by_step = {step: values[name] for values in points if name in values and (step := values.get(STEP)) is not None}
+    newest_first = sorted(by_step.items(), reverse=True)
+    return newest_first[:: len(newest_first) // MOST_POINTS + 1][::-1]
+
+
+def _device_seconds(saved: Mapping[TaskKey, Saved]) -> dict[TaskKey, float]:
+    running = (usage.job_record(each.uids[-1]) for each in saved.values() if each.is_live and each.uids)
+    samples = [each.model_copy(update={"seen_at": time.time()}) for each in running if each and not each.is_released]
+    since = min((each.ledger.began_at for each in saved.values() if each.ledger), default=0)
+    jobs = usage.jobs_named({uid for each in saved.values() for uid in each.uids}, since, samples)
+    return {
+        task: sum(jobs[uid].row.device_seconds() for uid in each.uids if uid in jobs) for task, each in saved.items()
+    }
+
+
+def differing(arguments: Mapping[TaskKey, dict[str, str]]) -> dict[TaskKey, dict[str, str]]:
+    """Of a text such as a command, only the words from the first that differs to the last."""
+    shown: dict[TaskKey, dict[str, str]] = {task: {} for task in arguments}
+    for name in dict.fromkeys(name for each in arguments.values() for name in each):
+        words = {task: each.get(name, "").split(" ") for task, each in arguments.items()}
+        if len(set(map(tuple, words.values()))) > 1:
+            start = _shared_start(list(words.values()))
+            end = _shared_start([each[start:][::-1] for each in words.values()])
+            for task, each in words.items():
+                shown[task][name] = " ".join(each[start : len(each) - end])
+    return shown
+
+
+def _shared_start(texts: list[list[str]]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda words: len(set(words)) == 1, zip(*texts, strict=False)))

@@ -1,0 +1,106 @@
+"""Pruning and the view of the trials, in a real Airflow and a real browser."""
+
+import json
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from airflow_ipu.lifecycle.progress.pruning import Board
+from airflow_ipu.testing import wait_for
+from tests.airflow_live.conftest import get
+from tests.airflow_live.processes import execute
+from tests.airflow_live.test_examples import succeeded
+
+
+def values_on_board(airflow):
+    listed = airflow.api("GET", "/variables", variable_key_pattern="airflow_ipu_rungs_")["variables"]
+    boards = [Board.model_validate_json(each["value"]) for each in listed]
+    entries = next((each.entries for each in boards if each.task.dag_id == "trials"), {})
+    return {index: entry.values for index, entry in entries.items()}
+
+
+@pytest.fixture(scope="module")
+def sweep(scene, airflow):
+    made = scene("trials")
+
+    def let(loss, *steps):
+        for step in steps:
+            Path(f"{made.gate}-{loss}-{step}").touch()
+
+    wait_for(lambda: [task["state"] for task in made.run.tasks()] == ["deferred"] * 3, "the trials", 240, every=1)
+    for loss in (1, 0):
+        let(loss, 1)
+        wait_for(lambda: loss in values_on_board(airflow), "its first rung", every=0.5)  # noqa: B023
+    airflow.kill("triggerer")
+    let(2, 1)
+    let(0, 3, 4)
+    airflow.start("triggerer")
+    wait_for(lambda: 3 in values_on_board(airflow)[0], "the best one's second rung", 240, every=0.5)
+    let(1, 3)
+    made.run.wait()
+    return made
+
+
+def test_with_the_triggerer_killed_every_trial_ends_and_the_best_is_not_pruned(sweep, airflow, ipu_sandbox):
+    run = sweep.run
+    assert [(task["state"], task["try_number"]) for task in run.tasks()] == [("success", 1), *[("skipped", 1)] * 2]
+    assert values_on_board(airflow) == {0: {1: 0, 3: 0}, 1: {1: 1, 3: 1}, 2: {1: 2}}
+    assert any("Pruned at step 3: its loss of 1" in line and "Trial 0 has 0" in line for line in run.log("trial", 1))
+    assert (run.xcom("trial", "metrics", 2), run.xcom("trial", "pruned", 2)) == ({"step": 1, "loss": 2}, True)
+    folder = run.xcom("trial", "checkpoint_dir", 2).removeprefix("/mnt/ipu/")
+    assert len(list(ipu_sandbox.home.glob(f"claims/**/{folder}/saved"))) == 1
+    assert (sweep.is_emptied(), sweep.runs, run.xcom("trial", "goodput", 1).get("redone", 0)) == (True, 3, 0)
+
+
+def test_the_view_sorts_and_draws_200_trials(sweep, airflow, page):
+    place = {"dag_id": "trials", "run_id": sweep.run.run_id, "task_id": "trial"}
+    assert get(airflow, "/api/trials", "guest", **place).status_code == 403
+    page.goto(f"{airflow.url}/ipu/task?{urlencode(place)}&map_index=1")
+    page.get_by_text("Compare all the trials").click()
+    page.locator(".chart[data-curves='3']").wait_for()
+    assert page.locator("th").all_inner_texts() == ["Trial", "loss", "State", "Step", "loss", "Device-hours"]
+    page.get_by_role("button", name="Step").click()
+    rows = [row.split()[:5] for row in page.locator("tbody tr").all_inner_texts()]
+    assert rows == [["2", "2", "pruned", "1", "2"], ["1", "1", "pruned", "3", "1"], ["0", "0", "success", "4", "0"]]
+
+    # Two hundred real ones would take too long, so these get copies of a real one's records.
+    airflow.api("POST", "/pools", {"name": "closed", "slots": 0})
+    many = airflow.trigger("many_trials")
+    wait_for(lambda: many.task("trial", 199), "the task instances", every=1)
+    [(ledger,)] = execute(airflow, "SELECT value FROM xcom WHERE dag_id = 'trials' AND key = 'ipu_ledger' LIMIT 1")
+    ledger = json.loads(json.loads(ledger))
+    ledger["owner"]["max_tries"] = 0
+    for index in range(200):
+        values = {"ipu_ledger": ledger, "ipu_arguments": {"format": 1, "values": {"env.NAME": f"<b>{index}</b>"}}}
+        for key, value in values.items():
+            execute(
+                airflow,
+                "INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) "
+                "SELECT id, dag_id, run_id, 'trial', ?, ?, ?, run_after FROM dag_run WHERE dag_id = 'many_trials'",
+                *(index, key, json.dumps(json.dumps(value))),
+            )
+    page.goto(f"{airflow.url}/ipu/trials?{urlencode(place | {'dag_id': 'many_trials', 'run_id': many.run_id})}")
+    page.locator(".chart[data-curves='200']").wait_for()
+    page.get_by_role("button", name="env.NAME").dblclick()
+    assert (page.locator("tbody tr").count(), page.locator("td.job").first.inner_text()) == (200, "<b>199</b>")
+    airflow.api("DELETE", many.path)
+
+
+def test_the_example_trains_the_best_on(airflow):
+    run = succeeded(airflow.trigger("ipu_tune"))
+    assert (run.xcom("train_on", "result")["rate"], run.xcom("train_on", "metrics")["step"]) == (0.05, 120)
+    assert next(line for line in run.log("train_on") if line.startswith("step ")).startswith("step 62 ")
+
+
+def test_the_manuals_search_with_optuna(airflow, tmp_path):
+    import optuna
+
+    storage = f"sqlite:///{tmp_path}/study.db"
+    airflow.api("POST", "/variables", {"key": "optuna_storage", "value": storage})
+    run = succeeded(airflow.trigger("search"))
+    states = {"success": "COMPLETE", "skipped": "PRUNED"}
+    trials = optuna.load_study(study_name="digits", storage=storage).trials
+    assert [each.state.name for each in trials] == [states[run.task("trial", index)["state"]] for index in range(4)]
+    best = min((each for each in trials if each.values), key=lambda each: each.value)
+    assert run.xcom("trial", map_index=best.number)["metrics"]["loss"] == best.value
