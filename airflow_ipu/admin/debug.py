@@ -8,7 +8,7 @@ import copy
 import secrets
 import shlex
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_ipu.kinds import KINDS
@@ -49,10 +49,13 @@ class DebugJob:
     snapshot: Snapshot | None
 
     def exec_line(self, pod: PodRun) -> str:
+        return shlex.join(self.exec_command(pod))
+
+    def exec_command(self, pod: PodRun, flags: Sequence[str] = (), has_terminal: bool = True) -> list[str]:
         # A launcher has no code.
         start = delivery.RUN if self.snapshot and pod.worker is not None else []
         place = ["-n", self.job.namespace, pod.name, "-c", pod.container]
-        return shlex.join(["kubectl", "exec", "-it", *place, "--", *start, "sh"])
+        return ["kubectl", *flags, "exec", "-it" if has_terminal else "-i", *place, "--", *start, "sh"]
 
 
 def debug_job(

@@ -35,6 +35,7 @@ from airflow_ipu.spec.naming import (
     RETAINED_ANNOTATION,
     SERVICE_LABEL,
     TASK_LABEL,
+    TERMINAL,
     Owner,
     TaskKey,
     TaskRef,
@@ -163,19 +164,20 @@ class Reaper:
         return [
             Finding(like.sibling(ticket.name, ticket.uid), ticket.as_job, owner, ticket)
             for ticket in listed
-            if ticket and (owner := owner_in(ticket.as_job, self.installation))
+            if ticket and (owner := self._owner_of(ticket.as_job))
         ]
 
     async def _jobs(self) -> list[Finding]:
-        selector = f"{INSTALLATION_LABEL}={installation_label(self.installation)}"
+        selector = f"{INSTALLATION_LABEL} in ({installation_label(self.installation)},{installation_label(TERMINAL)})"
         found = []
         for kind in KINDS:
             like = self.place.model_copy(update={"kind": kind})
             for status in await self.cluster.labelled(like, selector):
-                found.append(
-                    Finding(like.sibling(status.name, status.uid), status, owner_in(status, self.installation))
-                )
+                found.append(Finding(like.sibling(status.name, status.uid), status, self._owner_of(status)))
         return found
+
+    def _owner_of(self, job: JobStatus) -> Owner | None:
+        return owner_in(job, self.installation) or owner_in(job, TERMINAL)
 
     async def _judge(self, finding: Finding, tasks: Mapping[TaskKey, TaskFacts]) -> Finding:
         if finding.status.deleting_since:
@@ -198,7 +200,7 @@ class Reaper:
             lacks_pods = status.admitted and not status.ended and not instances.live
         now = time.time()
         orphan, why = is_orphan(status, task, now)
-        if task is None and not orphan:
+        if task is None and not (orphan or owner_in(status, TERMINAL)):
             orphan, why = is_orphan_without_its_task(status, now)
             why = f"Airflow has no such task; {why}" if orphan else why
             return replace(finding, orphan=orphan, why=why, must_last=NO_TASK_SECONDS, has_task=False)

@@ -15,6 +15,7 @@ from airflow_ipu.lifecycle.records.stored import read
 from airflow_ipu.lifecycle.records.usage import JobUsage
 from airflow_ipu.lifecycle.records.usage_days import DAY_PREFIX, JOB_PREFIX, Counted, Day, counted, day_key
 from airflow_ipu.runtime.records.usage import sample_of, with_sample
+from airflow_ipu.spec.naming import TERMINAL
 
 # In one sweep, since each costs a request.
 MOST_SAMPLES = 20
@@ -39,7 +40,7 @@ async def bring_up_to_date(
     known = {each.uid: each for each in records if (each.conn_id, each.namespace) == place and not each.is_released}
     jobs = {finding.status.uid: finding for finding in found if finding.owner and not finding.ticket}
     for uid, gone in known.items():
-        if uid not in jobs and gone.owner and gone.owner.installation == reaper.installation:
+        if uid not in jobs and gone.owner and gone.owner.installation in (reaper.installation, TERMINAL):
             record(variables, gone.released(max(gone.seen_at, last_swept_at)))
     changed = [finding for uid, finding in jobs.items() if _devices_in(known.get(uid)) != _devices_of(finding.status)]
     for finding in random.sample(changed, min(len(changed), MOST_SAMPLES)):

@@ -29,7 +29,7 @@ def _add(parser: argparse.ArgumentParser, commands: tuple[Command, ...]) -> None
     for command in commands:
         sub = choices.add_parser(command.name, help=command.help, description=command.help)
         for flag, options in command.arguments.items():
-            sub.add_argument(flag, **options)
+            sub.add_argument(*flag.split(), **options)
         if command.subcommands:
             _add(sub, command.subcommands)
         sub.set_defaults(command=command)
@@ -60,7 +60,7 @@ def airflow_commands() -> list[Any]:
     def convert(command: Command) -> Any:
         if command.subcommands:
             return GroupCommand(command.name, command.help, [convert(each) for each in command.subcommands])
-        flags = [Arg((flag,), **options) for flag, options in command.arguments.items()]
+        flags = [Arg(tuple(flag.split()), **options) for flag, options in command.arguments.items()]
         return ActionCommand(command.name, command.help, partial(_run, command), flags)
 
     return [convert(Command("ipu", "Graphcore IPU jobs", subcommands=COMMANDS))]

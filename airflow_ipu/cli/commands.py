@@ -93,8 +93,8 @@ SANDBOX = (
         | {
             "--allow-image": {
                 "action": "append",
-                "metavar": "IMAGE",
-                "help": "also run this image's commands, on this machine",
+                "metavar": "IMAGE[=ENVIRONMENT]",
+                "help": "also run this image's commands on this machine, in that Python environment; may be repeated",
             },
             "--crd": {"metavar": "FILE", "help": "install this CRD instead of the sandbox's own"},
         },
@@ -135,12 +135,52 @@ SANDBOX = (
     ),
 )
 
+RUN: Arguments = {
+    "file": {"help": "a DAG file"},
+    "task": {"help": "the id of a task that runs a job"},
+    "--dag": {"help": "if several of the file's DAGs have that task"},
+    "--map-index": {"type": int, "default": -1, "help": "for a mapped task"},
+    "--param": {"action": "append", "metavar": "NAME=VALUE", "help": "a parameter of the run; may be repeated"},
+    "--xcom": {"action": "append", "metavar": "TASK=JSON", "help": "what an earlier task returned; may be repeated"},
+    "--like": {"metavar": "RUN_ID", "help": "take the other inputs from this past run, in Airflow's database"},
+    "--resume": _switch("use the checkpoint folder of this task's last run from this machine"),
+    "--restarts": {
+        "type": positive,
+        "nargs": "?",
+        "const": True,
+        "metavar": "N",
+        "help": "restart a program that fails, as the task would, or N times",
+    },
+    "--for": {
+        "type": duration,
+        "default": "1d",
+        "dest": "seconds",
+        "metavar": "TIME",
+        "help": "the time after which the job expires (default: %(default)s)",
+    },
+    "--shell": _switch("open a shell in the job, with kubectl, and do not run its command"),
+    "--dry-run": _switch("only print the job, with its secrets masked"),
+    "--conn-id": {"help": "default: the task's"},
+    "--namespace": {"help": "default: the task's"},
+}
+
 COMMANDS = (
     Command(
         "demo",
         "train, crash, hang, resume and score a model, through real Airflow",
         "demo:demo",
         {"--ui": _switch("leave Airflow running, with the example DAGs")},
+    ),
+    Command("run", "run one task's job now, with the code as it is on disk; needs only a kubeconfig", "run:run", RUN),
+    Command(
+        "logs",
+        "print a job's output, from all its ranks",
+        "logs:logs",
+        CLUSTER
+        | {
+            "job": {"help": "the name of a job or a service"},
+            "-f --follow": _switch("follow it to its end, through its restarts"),
+        },
     ),
     Command("sandbox", "a local cluster with stand-in IPUs", subcommands=SANDBOX),
     Command(

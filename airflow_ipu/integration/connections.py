@@ -31,7 +31,10 @@ _lookups: dict[Hashable, tuple[float, asyncio.Task[ClusterConfig]]] = {}
 
 
 def cluster_config(conn_id: str, must_exist: bool = False) -> ClusterConfig:
-    connection = lookups.get_connection(conn_id)
+    return config_from(conn_id, lookups.get_connection(conn_id), must_exist)
+
+
+def config_from(conn_id: str, connection: Any | None, must_exist: bool = False) -> ClusterConfig:
     if connection is None and (must_exist or conn_id != settings.DEFAULT_CONNECTION):
         advice = TRIGGERER_ADVICE if must_exist else "."
         raise NoConnection(f"The connection {conn_id!r} is not defined{advice}")

@@ -57,6 +57,19 @@ def xcoms(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
         return {row.key: _value_of(row) for row in session.scalars(select(XComModel).where(*_is_xcom(place, keys)))}
 
 
+def xcom_by_index(dag_id: str, run_id: str, task_id: str, key: str) -> dict[int, Any]:
+    wanted = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "key": key}
+    with create_session() as session:
+        return {row.map_index: _value_of(row) for row in session.scalars(select(XComModel).filter_by(**wanted))}
+
+
+def inputs_of_run(dag_id: str, run_id: str) -> dict[str, Any] | None:
+    columns = (DagRun.conf, DagRun.logical_date, DagRun.data_interval_start, DagRun.data_interval_end, DagRun.run_after)
+    with create_session() as session:
+        row = session.execute(select(*columns).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id)).first()
+    return dict(row._mapping) if row else None
+
+
 def own_xcoms(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
     """One of the provider's own XComs, of many task instances."""
     columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)

@@ -33,6 +33,13 @@ PLACES = {
     "CONTEXT_KEYS": "airflow.sdk.definitions.context:KNOWN_CONTEXT_KEYS",
     "TaskDecorator": "airflow.sdk.bases.decorator:_TaskDecorator",
     "expand_decorated": "airflow.sdk.bases.decorator:_TaskDecorator._expand",
+    # For a task that is run from a terminal.
+    "PlainXComArg": "airflow.sdk.definitions.xcom_arg:PlainXComArg",
+    "expand_input_of": "airflow.sdk.definitions.mappedoperator:MappedOperator._get_specified_expand_input",
+    "process_params": "airflow.sdk.definitions.param:process_params",
+    "ConnectionAccessor": "airflow.sdk.execution_time.context:ConnectionAccessor",
+    "MacrosAccessor": "airflow.sdk.execution_time.context:MacrosAccessor",
+    "VariableAccessor": "airflow.sdk.execution_time.context:VariableAccessor",
     # In the API server and the command line.
     "ConnectionModel": "airflow.models:Connection",
     "VariableModel": "airflow.models:Variable",
@@ -67,6 +74,12 @@ def supervisor() -> Any | None:
 def is_unmapped(operator: Any) -> bool:
     """Whether the operator is one instance of a mapped task, which is built only on the worker."""
     return getattr(operator, "_BaseOperator__from_mapped", False)
+
+
+def mapped_over(task: Any) -> list[Any]:
+    """What the task, and each mapped group around it, was given to expand: a dict of lists, or a list of dicts."""
+    own = [task._get_specified_expand_input()] if task.is_mapped else []
+    return [each.value for each in (*own, *(group._expand_input for group in task.iter_mapped_task_groups()))]
 
 
 def checking_expand(unexpanded: Any, before_expand: Callable[[Any], None]) -> Any:

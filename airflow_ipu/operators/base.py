@@ -130,7 +130,7 @@ class IPUBaseOperator(BaseOperator):
     def _defers(self) -> bool:
         return self._deferring is self._deferring.ALWAYS
 
-    @property
+    @functools.cached_property
     def _task_log(self) -> TaskLog:
         from airflow_ipu.runtime.logs.task_log import TaskLog
 

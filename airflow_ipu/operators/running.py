@@ -26,6 +26,9 @@ from airflow_ipu.spec.validation import InvalidSpec, plain_data
 if TYPE_CHECKING:
     from airflow_ipu.lifecycle.records.ledger import Ledger
     from airflow_ipu.lifecycle.task.plan import Plan
+    from airflow_ipu.runtime.cluster import Clusters
+    from airflow_ipu.runtime.logs.task_log import TaskLog
+    from airflow_ipu.runtime.records.store import Store
     from airflow_ipu.runtime.task.worker import Worker
 
 # Smaller ones stay after the task has succeeded, for `airflow-ipu debug`.
@@ -129,8 +132,24 @@ class IPURunOperator(IPUBaseOperator):
     def execute_complete(self, context: Any, event: dict[str, str]) -> Any:
         return self._advance(context, event)
 
-    def _advance(self, context: Any, trigger_event: Mapping[str, str] | None) -> Any:
-        worker = self._worker(context)
+    def plan_for(self, owner: Owner, context: Any) -> Plan:
+        """What the task would submit."""
+        with spec_errors(self.task_id):
+            return self._plan(self._options(), owner, context)
+
+    def execute_without_airflow(self, context: Any, owner: Owner, clusters: Clusters, log: TaskLog) -> Any:
+        """For `airflow-ipu run`: the same life cycle, with its records in memory."""
+        from airflow_ipu.runtime.records.memory import InMemory
+        from airflow_ipu.runtime.records.store import Store
+        from airflow_ipu.runtime.task.worker import Deferring
+
+        self._clusters = clusters
+        self._task_log = log
+        self._deferring = Deferring.NEVER
+        return self._advance(context, None, self._worker(context, owner, Store(InMemory(), owner), None))
+
+    def _advance(self, context: Any, trigger_event: Mapping[str, str] | None, worker: Worker | None = None) -> Any:
+        worker = worker or self._worker(context, *self._open_store(context))
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
             if not trigger_event and worker.ledger.owner.map_index >= 0:
@@ -181,17 +200,17 @@ class IPURunOperator(IPUBaseOperator):
     def _report(self, context: Any, outcome: Outcome) -> Any:
         return self._publish(context, self._facts | {"result": self._result(outcome.values())})
 
-    def _worker(self, context: Any) -> Worker:
+    def _worker(self, context: Any, owner: Owner, store: Store, saved: Ledger | None) -> Worker:
         from airflow_ipu.integration import health, telemetry
         from airflow_ipu.lifecycle.records.ledger import begin_try
         from airflow_ipu.operators.checkpoints import Checkpoints
         from airflow_ipu.operators.teardown import teardown_of
         from airflow_ipu.runtime.task.worker import Worker
 
-        owner, store, saved = self._open_store(context)
         self._checkpoints = Checkpoints.of_earlier_tries(store.airflow, owner, saved)
-        ledger = begin_try(saved, owner, self._deadline(), time.time(), self._checkpoints.unfinished_mark)
-        plan = self._plan_for(ledger, context)
+        deadline = min(filter(None, (self._deadline(), owner.expires_at)), default=None)
+        ledger = begin_try(saved, owner, deadline, time.time(), self._checkpoints.unfinished_mark)
+        plan = self._plan_or_conclusion(ledger, context)
         plan.teardown = teardown_of(self)
         record = functools.partial(telemetry.record_job, owner, labels=plan.options.labels)
         return Worker(
@@ -207,12 +226,11 @@ class IPURunOperator(IPUBaseOperator):
             has_triggerer=health.has_triggerer,
         )
 
-    def _plan_for(self, ledger: Ledger, context: Any) -> Plan:
+    def _plan_or_conclusion(self, ledger: Ledger, context: Any) -> Plan:
         from airflow_ipu.lifecycle.task.plan import plan_to_conclude
 
         try:
-            with spec_errors(self.task_id):
-                return self._plan(self._options(), ledger.owner, context)
+            return self.plan_for(ledger.owner, context)
         except IPUSpecError as error:
             job = ledger.job or next(iter(ledger.to_delete), None)
             if not (job and ledger.submitted):
@@ -234,7 +252,7 @@ class IPURunOperator(IPUBaseOperator):
             try:
                 self._run(worker.interrupt, isinstance(error, compat.AirflowTaskTimeout))
             except Exception as problem:
-                self.log.warning("Could not clean up, so that is left to the reaper: %s", problem)
+                self._task_log.say(f"Warning: could not clean up, so that is left to the reaper: {problem}")
             raise
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:

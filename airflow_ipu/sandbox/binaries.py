@@ -18,6 +18,8 @@ INSTEAD = (
     f"Instead, put {', '.join(PROGRAMS)} in a folder and set {BIN_VARIABLE} to it; "
     "or run `airflow-ipu sandbox controller` against a kind or k3s cluster."
 )
+# A folder is emptied only if it has this file. It holds the daemon's id, and is locked while that runs.
+MARKER = ".airflow-ipu-sandbox"
 
 
 class SandboxError(Exception):

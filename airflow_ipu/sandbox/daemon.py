@@ -78,7 +78,7 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def serve(home: Path, ipus: int, images: list[str], crd: str | None, attached: bool) -> None:
+async def serve(home: Path, ipus: int, images: dict[str, str], crd: str | None, attached: bool) -> None:
     stop = _stop_signal()
     if attached:
         threading.Thread(target=_stop_with_parent, daemon=True).start()

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 import psutil
 
 from airflow_ipu.sandbox import warden
-from airflow_ipu.sandbox.binaries import PROGRAMS, SandboxError, cache_folder, kubectl, program
+from airflow_ipu.sandbox.binaries import MARKER, PROGRAMS, SandboxError, cache_folder, kubectl, program
 from airflow_ipu.sandbox.pod_setup import IMAGE
 
 T = TypeVar("T")
@@ -32,8 +32,6 @@ POD_FAULTS = (
     "reject-pod",
 )
 API_FAULTS = ("cut-api", "silence-api", "restart-api", "cut-proxy")
-# A folder is emptied only if it has this file. It holds the daemon's id, and is locked while that runs.
-MARKER = ".airflow-ipu-sandbox"
 DAEMON = "airflow_ipu.sandbox.daemon"
 
 
@@ -48,6 +46,15 @@ def wait_for(
     return value
 
 
+def _programs_of(environment: str) -> str:
+    """The folder that has its programs. A virtual environment's python is a link, which must not be followed."""
+    given = Path(environment).expanduser().absolute()
+    folder = given.parent if given.is_file() else given / "bin" if (given / "bin").is_dir() else given
+    if not (folder / "python").is_file():
+        raise SandboxError(f"{environment} is not a Python environment: there is no {folder / 'python'}.")
+    return str(folder)
+
+
 class Sandbox:
     def __init__(self, home: str | Path | None = None) -> None:
         self.home = Path(home or cache_folder() / "sandbox").resolve()
@@ -56,14 +63,17 @@ class Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
 
     def up(self, *, ipus: int = 64, images: Sequence[str] = (), crd: Path | None = None, attached: bool = True) -> Self:
-        """Starts an empty cluster. If `attached`, it ends when this process does."""
+        """Starts an empty cluster. If `attached`, it ends with this process. An image may be `NAME=ENVIRONMENT`."""
+        environments = {
+            name: given and _programs_of(given) for name, _, given in (each.partition("=") for each in images)
+        }
         for name in PROGRAMS:
             program(name)
         if not self._marker.exists() and self.home.exists() and (not self.home.is_dir() or any(self.home.iterdir())):
             raise SandboxError(f"{self.home} is not empty, and is not a sandbox's folder; choose another.")
         self.home.mkdir(parents=True, exist_ok=True)
         self.home.chmod(0o700)
-        options = json.dumps({"ipus": ipus, "images": list(images), "crd": crd and str(crd), "attached": attached})
+        options = json.dumps({"ipus": ipus, "images": environments, "crd": crd and str(crd), "attached": attached})
         with self._marker.open("a") as marker:
             try:
                 fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import aiohttp
@@ -38,8 +37,9 @@ IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@
 
 
 class Nodes:
-    def __init__(self, world: World, home: Path, network: str, exec_socket: Path, images: Sequence[str]) -> None:
-        self.world, self.home, self.images = world, home, {IMAGE, f"{IMAGE}:latest", *images}
+    def __init__(self, world: World, home: Path, network: str, exec_socket: Path, images: dict[str, str]) -> None:
+        """`images` has, for each that may run, the folder of its own programs if it has one."""
+        self.world, self.home, self.images = world, home, {IMAGE: "", f"{IMAGE}:latest": "", **images}
         self.addresses = {f"sandbox-{index}": f"{network}.{index + 1}" for index in range(NODES)}
         self._pod_addresses = itertools.cycle([f"{network}.{number}" for number in range(NODES + 1, 255)])
         self.pods: dict[str, RunningPod] = {}
@@ -114,7 +114,7 @@ class RunningPod:
         self.failure: Json = REJECTION if nodes.rejects(raw) else {}
         self._world, self._images, self._began = nodes.world, nodes.images, timestamp()
         env = nodes.env | {"IPU_SANDBOX_ADDRESS": self.address, "IPU_SANDBOX_NAMESPACE": raw["metadata"]["namespace"]}
-        self._setup = PodSetup(nodes.world.client, raw, nodes.home, env)
+        self._setup = PodSetup(nodes.world.client, raw, nodes.home, env, nodes.images)
         self._writing = asyncio.Lock()
         nodes.world.spawn(self._live())
 

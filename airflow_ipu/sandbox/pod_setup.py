@@ -59,7 +59,8 @@ def expand(text: str, env: dict[str, str]) -> str:
 
 
 class PodSetup:
-    def __init__(self, client: Client, pod: Json, home: Path, node_env: dict[str, str]) -> None:
+    def __init__(self, client: Client, pod: Json, home: Path, node_env: dict[str, str], images: dict[str, str]) -> None:
+        self._images = images
         self._client, self._pod, self._home, self._node_env = client, pod, home, node_env
         self.folder = home / "pods" / pod["metadata"]["uid"]
 
@@ -90,6 +91,8 @@ class PodSetup:
             local(expand(word, env)) for word in (*container.get("command", ["python"]), *container.get("args", ()))
         ]
         base = {"HOME": str(folder), "HOSTNAME": self._pod["metadata"]["name"], "LANG": "C.UTF-8", **self._node_env}
+        if programs := self._images.get(container["image"]):
+            base["PATH"] = f"{programs}:{base['PATH']}"
         working = Path(local(container.get("workingDir", "")))
         inside = working.is_relative_to(self._home)
         return Launch(

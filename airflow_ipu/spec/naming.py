@@ -41,6 +41,9 @@ SERVES_ANNOTATION = PREFIX + "serves"
 # The id of the teardown task that is to delete the job.
 TEARDOWN_ANNOTATION = PREFIX + "teardown"
 
+# The installation of every job that is run from a terminal.
+TERMINAL = "airflow-ipu run"
+
 # Longer names have been reported to end in "Failed to acquire N IPU(s)".
 MAX_NAME = 35
 MAX_SUBMISSIONS = 5000
@@ -97,6 +100,8 @@ class Owner(TaskRef):
     clear_number: int = 0
     # Tells its folder from those of the times that it has succeeded before. Empty before version 2.0.
     folder_mark: str = ""
+    # Only for a run from a terminal, which has no task in any Airflow to say when it has ended.
+    expires_at: float | None = None
 
     @classmethod
     def nobody(cls) -> Owner:

@@ -33,10 +33,12 @@ def spelt_as(value: Any, words: Iterable[str]) -> Any:
     return next((word for word in words if word.lower() == plain), value)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], plural: str = "fields") -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f"did you mean {by_lower[close[0]]}?" if close else f"the fields are {', '.join(sorted(by_lower.values()))}"
+    return (
+        f"did you mean {by_lower[close[0]]}?" if close else f"the {plural} are {', '.join(sorted(by_lower.values()))}"
+    )
 
 
 def _as_text(value: Any) -> Any:

@@ -84,7 +84,7 @@ def test_the_view_sorts_and_draws_200_trials(sweep, airflow, page):
     page.locator(".chart[data-curves='200']").wait_for()
     page.get_by_role("button", name="env.NAME").dblclick()
     assert (page.locator("tbody tr").count(), page.locator("td.job").first.inner_text()) == (200, "<b>199</b>")
-    airflow.api("DELETE", many.path)
+    airflow.api("PATCH", "/dags/many_trials", {"is_paused": True})
 
 
 def test_the_example_trains_the_best_on(airflow):

@@ -1,6 +1,7 @@
 """An API server in memory: objects, finalizers, graceful deletion, garbage collection, a quota and watches."""
 
 import json
+import re
 import time
 from collections import defaultdict
 
@@ -41,10 +42,10 @@ class ApiServer:
 
     def list(self, plural, labelSelector=None, fieldSelector=None):
         def matches(raw):
-            label, _, value = (labelSelector or "").partition("=")
+            label, *values = re.findall(r"[\w./-]+", (labelSelector or "").replace(" in ", "=")) or [""]
             about = raw.get("involvedObject", {}).get("uid")
             fields = (f"reason={raw.get('reason')}", f"involvedObject.uid={about}", None)
-            return (not label or raw["metadata"].get("labels", {}).get(label) == value) and fieldSelector in fields
+            return (not label or raw["metadata"].get("labels", {}).get(label) in values) and fieldSelector in fields
 
         return [raw for raw in self.objects[plural].values() if matches(raw)]
 

@@ -20,6 +20,10 @@ _PAIR = re.compile(
     r"(?<![\w/.-])([A-Za-z][\w/.-]*+)['\"]? ?[:=] *+['\"]?"
     r"([-+]?(?:(?:\d{1,3}(?:,\d{3})++|\d++)(?:\.\d++)?(?:[eE][-+]?\d++)?|nan|inf))(?![\w:.-]\w)"
 )
+# With only a space before its number, a word is a metric only if it is a common one.
+_SPACED_PAIR = re.compile(
+    r"\b((?:(?:train|val|eval|test)[ _])?(?:loss|acc|accuracy|lr)) (-?\d++\.\d++(?:e-?\d++)?|nan|inf)\b"
+)
 _LOSS = re.compile(r"(?!eval|val|test).*loss$|loss/train", re.I)
 _STEP_NAMES = ("step", "global_step", "iter", "iteration")
 _STEP = re.compile(r"(?<![\w/.-])(?:global_step|step|iteration|iter)['\"]?[ :=]++\[?(\d++)(?: ?/ ?(\d++))?", re.I)
@@ -96,11 +100,12 @@ def trainer_metrics(text: str) -> Values:
 
 
 def step_line(text: str) -> Values:
-    """Such as `step: 10, loss: 0.3` or `Step 10/500 | loss=0.3`."""
+    """Such as `step: 10, loss: 0.3`, `step 10 loss 0.3` or `Step 10/500 | loss=0.3`."""
     found = _STEP.search(text)
     if not found or NOT_TRAINING.search(text, max(found.start() - 20, 0), found.start()):
         return {}
-    metrics = {name: value for name, value in pairs_in(text).items() if name.lower() not in _STEP_NAMES}
+    pairs = pairs_in(text) | numbers_in({name.replace(" ", "_"): value for name, value in _SPACED_PAIR.findall(text)})
+    metrics = {name: value for name, value in pairs.items() if name.lower() not in _STEP_NAMES}
     counts = {name: number_in(count) for name, count in ((STEP, found[1]), (TOTAL, found[2])) if count}
     return counts | metrics if metrics else {}
 

@@ -16,6 +16,7 @@ from airflow_ipu.spec.naming import (
     KEEP_FOR_ANNOTATION,
     RETAINED_ANNOTATION,
     TEARDOWN_ANNOTATION,
+    TERMINAL,
     Owner,
     Retained,
     owner_of,
@@ -69,8 +70,11 @@ def retention(why: Retained, until: float | None) -> dict[str, str]:
     """The annotations of a job that outlives its task."""
     if until is None:
         return {RETAINED_ANNOTATION: why}
-    expiry = datetime.fromtimestamp(min(until, LATEST_EXPIRY), UTC)
-    return {RETAINED_ANNOTATION: why, EXPIRES_ANNOTATION: expiry.isoformat(timespec="seconds")}
+    return {RETAINED_ANNOTATION: why, EXPIRES_ANNOTATION: as_date(until)}
+
+
+def as_date(expiry: float) -> str:
+    return datetime.fromtimestamp(min(expiry, LATEST_EXPIRY), UTC).isoformat(timespec="seconds")
 
 
 def keep_of_detached(job: JobStatus | None, sensor: Owner) -> Keep | None:
@@ -84,6 +88,11 @@ def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool,
     """Whether to delete the job, and why or why not. In doubt it stays. `task` is None if Airflow has no such task."""
     retained = job.metadata.get(RETAINED_ANNOTATION)
     owner = owner_of(job.metadata)
+    if owner and owner.expires_at and (task is None or now >= owner.expires_at):
+        expiry = as_date(owner.expires_at)
+        if now >= owner.expires_at:
+            return True, f"it was run from a terminal, and its time ended at {expiry}"
+        return False, f"it is run from a terminal, until {expiry}"
     if retained in RETAINED_FOR:
         (why, limit), expires = RETAINED_FOR[retained], job.metadata.get(EXPIRES_ANNOTATION)
         if expires and now >= (seconds(expires) or 0):
@@ -114,7 +123,7 @@ def is_orphan_without_its_task(job: JobStatus, now: float) -> tuple[bool, str]:
     if retained == "detached":
         # A sensor in another DAG may be following it.
         return _is_uncollected(job, TaskFacts("success", "success"), now)
-    if retained and TEARDOWN_ANNOTATION not in job.metadata:
+    if owner_in(job, TERMINAL) or (retained and TEARDOWN_ANNOTATION not in job.metadata):
         return is_orphan(job, None, now)
     return True, "its DAG run was deleted"
 

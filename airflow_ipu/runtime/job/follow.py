@@ -241,10 +241,7 @@ class _Follower:
         job = self.seen.job
         assert job
         if pod.uid not in self.logs:
-            is_alone = job.instances == 1 and (job.workers == 1 or job.launcher_command is not None)
-            prefix = "" if is_alone else f"[{pod.name.removeprefix(job.name + '-')}] "
-            write = self.log.show or self.log.say
-            show = (lambda line: write(prefix + line)) if wait.logs == "show" else None
+            show = self.log.writer_for(prefix_of(pod, job)) if wait.logs == "show" else None
             if self.monitor is None:
                 self.monitor = Monitor(wait, self.history, self.log, self._on_report, self.seen.changed.set)
                 self.monitor.pruner = self.pruner
@@ -332,6 +329,11 @@ class _Follower:
                     self.log.say(f"[{pod.init_container}] {line}")
                 failure.last_lines = lines[-LINES_SHOWN:]
                 return
+
+
+def prefix_of(pod: PodRun, job: JobStatus) -> str:
+    is_alone = job.instances == 1 and (job.workers == 1 or job.launcher_command is not None)
+    return "" if is_alone else f"[{pod.name.removeprefix(job.name + '-')}] "
 
 
 async def _diagnose(pod: PodRun, log: PodLog, wait: waits.RunWait, job: JobStatus) -> Failure:

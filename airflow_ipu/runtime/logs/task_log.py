@@ -23,6 +23,10 @@ class TaskLog:
     on_news: Callable[[], None] = lambda: None
     on_output: Callable[[], None] = lambda: None
     on_progress: Callable[[], None] = lambda: None
+    # Gets the history that a worker is about to add to.
+    on_following: Callable[[History], None] = lambda history: None
+    # Whether each line of a job with several pods begins with its pod's name.
+    names_pods: bool = True
     # Where a job's own lines go, if they may be held back and joined.
     show: Callable[[str], None] | None = None
     flush: Callable[[], None] = lambda: None
@@ -30,6 +34,10 @@ class TaskLog:
     # A pod has ended, so its lines come faster than they can be written. `drain` waits for them.
     hurry: Callable[[], None] = lambda: None
     drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+
+    def writer_for(self, prefix: str) -> Callable[[str], None]:
+        write = self.show or self.say
+        return (lambda line: write(prefix + line)) if self.names_pods else write
 
     def tell(self, timeline: list[Moment], stage: Stage, text: str, at: float | None = None) -> None:
         text = as_text(" ".join(text.splitlines()))

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from airflow_ipu.kube.errors import KubeError
@@ -175,7 +175,8 @@ class Worker:
                 self._history = await self.store.histories.load(wait.job)
         with HistorySaver(self.store, self._history) as saver:
             # Mostly the UI reads this, so it is saved with news and progress, and not with every line.
-            log = TaskLog(self.log.say, on_news=saver.save_soon, on_progress=saver.save_later)
+            log = replace(self.log, on_news=saver.save_soon, on_progress=saver.save_later)
+            log.on_following(self._history)
             outcome = await self._follow(wait, log, self._history)
             if outcome is None:
                 await saver.save_now()
@@ -202,7 +203,8 @@ class Worker:
         return actions.WaitEnded(outcome, self._history)
 
     async def _check_sweeps(self) -> None:
-        if self.ledger.job and self.plan.purpose is not Purpose.SENSE and not self._has_checked_sweeps:
+        needs_sweeps = self.plan.purpose is not Purpose.SENSE and not self.ledger.owner.expires_at
+        if self.ledger.job and needs_sweeps and not self._has_checked_sweeps:
             self._has_checked_sweeps = True
             with contextlib.suppress(Exception):
                 if warning := await sweeps.warning_about_sweeps(self.store.airflow, self.ledger.job):

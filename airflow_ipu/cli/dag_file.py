@@ -1,0 +1,61 @@
+"""Finds one task in a DAG file, without the rest of Airflow's DAG processing."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import DAG
+
+from airflow_ipu.cli import CommandFailed
+from airflow_ipu.integration import compat, internals
+from airflow_ipu.operators.running import IPURunOperator
+from airflow_ipu.spec.validation import suggestion
+
+MODULE = "airflow_ipu_dag_file"
+
+
+def task_in(file: Path, task_id: str, dag_id: str | None) -> Any:
+    dags = _dags_in(file)
+    if dag_id is not None and dag_id not in dags:
+        raise CommandFailed(f"--dag: {file.name} has no DAG {dag_id}; {suggestion(dag_id, dags, 'DAGs')}")
+    tasks = [task for each in dags.values() if dag_id in (None, each.dag_id) for task in each.tasks]
+    named = [task for task in tasks if task.task_id == task_id]
+    if not named:
+        hint = suggestion(task_id, [task.task_id for task in tasks], "tasks")
+        raise CommandFailed(f"{file.name} has no task {task_id}; {hint}")
+    if len(named) > 1:
+        raise CommandFailed(f"{task_id} is in {' and '.join(task.dag_id for task in named)}. Choose one with --dag.")
+    task = named[0]
+    if not issubclass(task.operator_class if task.is_mapped else type(task), IPURunOperator):
+        raise CommandFailed(f"{task_id} is a {task.operator_name}, which has no job of its own to run.")
+    return task
+
+
+def _dags_in(file: Path) -> dict[str, DAG]:
+    if not file.is_file():
+        raise CommandFailed(f"There is no file {file}.")
+    # Airflow lets a DAG import from the top of its DAGs folder.
+    tops = [compat.conf.get("core", "dags_folder"), *(each for each in file.parents if each.name == "dags")]
+    sys.path += map(str, (*tops, file.parent))
+    loader = SourceFileLoader(MODULE, str(file))
+    spec = importlib.util.spec_from_file_location(MODULE, file, loader=loader)
+    assert spec
+    module = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
+    internals.DagContext.current_autoregister_module_name = MODULE
+    try:
+        # From its text, since cached bytecode misses an edit within the same second.
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+        raise CommandFailed(f"{file.name} cannot be loaded.\n{''.join(lines).rstrip()}") from None
+    found = [*vars(module).values(), *(dag for dag, _ in internals.DagContext.autoregistered_dags)]
+    dags = {dag.dag_id: dag for dag in found if isinstance(dag, DAG)}
+    if not dags:
+        raise CommandFailed(f"{file.name} has no DAG.")
+    return dags

@@ -1,0 +1,157 @@
+"""`airflow-ipu run`: one task's job, through the life cycle that Airflow would give it, but with no Airflow."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import time
+from argparse import Namespace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+
+from airflow_ipu.admin.reaper import Reaper
+from airflow_ipu.cli import CommandFailed
+from airflow_ipu.cli.terminal import Terminal
+from airflow_ipu.cli.without_airflow import load_airflow, reach, terminals_clusters
+from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.lifecycle.records.outcome import JobRef
+from airflow_ipu.lifecycle.task.plan import Plan
+from airflow_ipu.runtime.cluster import Clusters
+from airflow_ipu.sandbox.binaries import cache_folder
+from airflow_ipu.spec.naming import TASK_LABEL, TERMINAL, Owner, digest
+
+if TYPE_CHECKING:
+    from airflow_ipu.operators.running import IPURunOperator
+
+
+def run(arguments: Namespace) -> None:
+    # Before anything imports Airflow.
+    load_airflow()
+    from airflow_ipu.cli import dag_file, inputs, unsubmitted
+    from airflow_ipu.exceptions import IPUError
+
+    file = Path(arguments.file).resolve()
+    task = dag_file.task_in(file, arguments.task, arguments.dag)
+    last_run = cache_folder() / "runs" / digest(str(file), task.dag_id, task.task_id, arguments.map_index, length=20)
+    owner = _owner(task, arguments, _run_id_in(last_run) if arguments.resume else _new_run_id())
+    context = inputs.rendered(task, owner, arguments)
+    operator = context["task"]
+    _adapt(operator, arguments)
+    terminal = Terminal(arguments.say)
+    try:
+        plan = operator.plan_for(owner, context)
+    except IPUError as error:
+        raise CommandFailed(str(error)) from None
+    for warning in [*plan.warnings, *_unread_params(file, context, arguments)]:
+        terminal.say(warning)
+    clusters = terminals_clusters()
+    if arguments.dry_run:
+        return arguments.say(asyncio.run(unsubmitted.as_shown(clusters, plan, owner, terminal.log)))
+    asyncio.run(_make_way(clusters, plan, owner, terminal))
+    terminal.say(f"The job is deleted on Ctrl-C, and expires in {timedelta(seconds=round(arguments.seconds))} (--for)")
+    if arguments.shell:
+        return asyncio.run(unsubmitted.open_shell(clusters, plan, owner, arguments.seconds, terminal.log))
+    last_run.parent.mkdir(parents=True, exist_ok=True)
+    last_run.write_text(owner.run_id)
+    returned = _execute(operator, context, owner, clusters, terminal)
+    if plan.serving:
+        terminal.say(
+            f"The service stays until it expires. `kubectl delete {returned['kind']} {returned['name']}` ends it"
+        )
+    return arguments.say(to_json(returned, fallback=str, inf_nan_mode="strings").decode())
+
+
+def _new_run_id() -> str:
+    return f"terminal-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def _run_id_in(last_run: Path) -> str:
+    if not last_run.is_file():
+        raise CommandFailed("--resume: this task has not been run from this machine before.")
+    return last_run.read_text().strip()
+
+
+def _owner(task: Any, arguments: Namespace, run_id: str) -> Owner:
+    return Owner(
+        installation=TERMINAL,
+        dag_id=task.dag_id,
+        run_id=run_id,
+        task_id=task.task_id,
+        map_index=arguments.map_index,
+        # No retry follows it, and a run that resumes another still gets new names for its jobs.
+        max_tries=-1 - secrets.randbelow(10**9),
+        expires_at=time.time() + arguments.seconds,
+    )
+
+
+def _adapt(operator: Any, arguments: Namespace) -> None:
+    """All that differs from the scheduled task."""
+    operator.wait = operator.get_logs = True
+    operator.prune = None
+    operator.kubernetes_conn_id = arguments.conn_id or operator.kubernetes_conn_id
+    operator.namespace = arguments.namespace or operator.namespace
+    if arguments.restarts is not True:
+        limit = arguments.restarts
+        operator.restart_policy = {"type": "OnFailure", "back_off_limit": limit} if limit else "Never"
+    if getattr(operator, "port", None):
+        operator.name = operator.max_surge = None
+
+
+def _unread_params(file: Path, context: dict[str, Any], arguments: Namespace) -> list[str]:
+    """Any name is valid in a run's conf, so a misspelt one is no error."""
+    names = (each.partition("=")[0].strip() for each in arguments.param or ())
+    text = file.read_bytes()
+    unread = [name for name in names if name not in context["dag"].params and os.fsencode(name) not in text]
+    return [f"Warning: --param {name}: {file.name} does not mention that name" for name in unread]
+
+
+async def _make_way(clusters: Clusters, plan: Plan, owner: Owner, terminal: Terminal) -> None:
+    """Deletes what earlier runs have left past its time, and sees that none still uses this one's folder."""
+    choice = plan.choices[0]
+    async with clusters:
+        cluster = await reach(clusters, choice.conn_id)
+        place = JobRef(conn_id=choice.conn_id, namespace=await cluster.namespace(choice.namespace))
+        # The job's own submission says more about a Role or a cluster that is at fault.
+        with contextlib.suppress(KubeError):
+            for finding in await Reaper(cluster, place, TERMINAL, lambda tasks: {}).reap(dry_run=False):
+                if finding.orphan:
+                    terminal.say(finding.line())
+        for kind in {each.kind.name for each in plan.choices}:
+            like = place.model_copy(update={"kind": kind})
+            for job in await cluster.labelled(like, f"{TASK_LABEL}={owner.task_key}"):
+                if not (job.completed or job.finished_at or job.deleting_since):
+                    raise CommandFailed(
+                        f"--resume: the last run's job still runs. `airflow-ipu logs {job.name} -f` follows it, "
+                        f"and `kubectl delete {kind} {job.name}` stops it."
+                    )
+
+
+def _execute(operator: IPURunOperator, context: Any, owner: Owner, clusters: Clusters, terminal: Terminal) -> Any:
+    from airflow_ipu.exceptions import IPUError, IPUInterruptedError
+    from airflow_ipu.integration.compat import AirflowSkipException
+
+    def stop(*_: object) -> None:
+        # A second Ctrl-C must not cut the deletion short. SIGHUP, as from a lost connection, leaves the job.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        operator.on_kill()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        return operator.execute_without_airflow(context, owner, clusters, terminal.log)
+    except IPUInterruptedError:
+        raise KeyboardInterrupt from None
+    except IPUError as error:
+        terminal.show_unless_shown(error.last_lines)
+        raise CommandFailed(str(error).partition("\nIts last lines:")[0]) from None
+    except AirflowSkipException as error:
+        raise CommandFailed(f"The task would be skipped. {error}") from None
+    finally:
+        terminal.close()
