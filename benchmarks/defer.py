@@ -22,7 +22,7 @@ run_id, kind, namespace, output = sys.argv[1:]
 
 
 def trigger_for(name):
-    if kind == "ours":
+    if kind.startswith("ours"):
         job = JobRef(conn_id="kubernetes_default", namespace=namespace, name=name)
         wait = JobFinished(job=job, since=time.time(), logs="show" if output == "logs" else "off")
         return IPUTrigger(wait.to_json(), has_connection=True)

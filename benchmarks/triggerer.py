@@ -26,12 +26,14 @@ WAITING, PRINTING = 1000, 200
 SETTLE_SECONDS, MEASURED_SECONDS = 15, 60
 # Ten a second, for longer than the measurement.
 LINES = 900
+# The trainers' readers take the first, and pass over the second.
+READ, UNREAD = "loss 0.123456 accuracy 0.987654", "mass 0.123456 velocity 0.987654"
 PRINTER = f"""
 import os, sys, time
 while not os.path.exists(sys.argv[1]): time.sleep(1)
 began = time.monotonic()
 for n in range({LINES}):
-    print("step", n, "loss 0.123456 accuracy 0.987654", flush=True)
+    print("step", n, sys.argv[2], flush=True)
     time.sleep(max(began + (n + 1) / 10 - time.monotonic(), 0))
 """
 
@@ -97,7 +99,11 @@ async def waiting(airflow, home, runs):
     async with ControlPlane(home, CRD if CRD.exists() else None) as plane:
         plane.kubeconfig("airflow", plane.port)
         await Population(plane.client, "waiting", WAITING).create()
-        return {(kind, f"{WAITING:,} waiting"): await asyncio.to_thread(measure, kind) for kind in runs}
+        return {
+            (kind, f"{WAITING:,} waiting"): await asyncio.to_thread(measure, kind)
+            for kind in runs
+            if kind != "ours-unread"
+        }
 
 
 def printing(airflow, home, run, kind):
@@ -109,6 +115,7 @@ def printing(airflow, home, run, kind):
             "-c",
             PRINTER,
             str(home / "go"),
+            UNREAD if kind == "ours-unread" else READ,
         ]
     with Sandbox(home).up(ipus=256) as sandbox:
         apply(sandbox, "default", *jobs)
@@ -157,4 +164,4 @@ def main(kinds):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    main(sys.argv[1:] or ("ours", "pod"))
+    main(sys.argv[1:] or ("ours", "ours-unread", "pod"))

@@ -19,7 +19,7 @@ pytest_plugins = ["airflow_ipu.testing"]
 # Each group has a worker and a sandbox of its own, and spends much time waiting. What is not named here is one more.
 GROUPS = {
     "interruptions": ["test_interruptions"],
-    "sharing": ["test_preemption", "test_sweeps", "test_replacing"],
+    "sharing": ["test_preemption", "test_sweeps", "test_replacing", "test_run_like"],
     "default_settings": ["test_default_settings"],
     "airflow_faults": ["test_airflow_faults"],
     "examples": ["test_examples", "test_ui", "test_pages"],

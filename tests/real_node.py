@@ -24,6 +24,7 @@ from airflow_ipu.sandbox.binaries import kubectl, program
 from airflow_ipu.spec.shell import ShellCommand, alone
 from airflow_ipu.testing import wait_for
 from tests.cluster.harness import Task, on_cluster
+from tests.cluster.test_run import Laptop
 from tests.cluster.test_serving import delete, scale
 from tests.commands import OUTCOMES, SIGNALLED
 from tests.mpi import CHATTY_RANKS, big_result, mpirun
@@ -248,6 +249,18 @@ def test_the_debug_jobs_exec_line_opens_a_shell_in_the_code(real, ipu_sandbox, t
 
     shell = on_cluster(task.configs["main"], look_around)
     assert (shell.stdout, job.command) == ("1a$b\n", "exit 3"), shell.stderr
+
+
+def test_run_opens_a_shell_in_the_code_as_it_is_now(real, ipu_sandbox, tmp_path):
+    write(tmp_path / "project", {"version": "2"})
+    task = f"IPUTrainingOperator(task_id='job', image={real['image']!r}, code='project', command='exit 3')"
+    imports = "from airflow.sdk import DAG\nfrom airflow_ipu import IPUTrainingOperator"
+    (tmp_path / "dag.py").write_text(f"{imports}\nwith DAG('dag'): {task}")
+    laptop = Laptop(tmp_path, real["configs"]["main"].source.path, "default")
+    laptop.env["PATH"] += f":{kubectl().parent}"
+    shell = laptop.start("run", "dag.py", "job", "--shell", stdin=subprocess.PIPE)
+    output, errors = shell.communicate("cat version; exit 5", timeout=200)
+    assert (output, shell.returncode, "Deleted IPUJob" in errors) == ("2", 5, True), errors
 
 
 def test_a_mount_of_one_key_and_a_read_only_one(real, ipu_sandbox, tmp_path):

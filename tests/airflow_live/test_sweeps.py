@@ -50,7 +50,7 @@ def test_with_the_triggerer_killed_every_trial_ends_and_the_best_is_not_pruned(s
     assert (run.xcom("trial", "metrics", 2), run.xcom("trial", "pruned", 2)) == ({"step": 1, "loss": 2}, True)
     folder = run.xcom("trial", "checkpoint_dir", 2).removeprefix("/mnt/ipu/")
     assert len(list(ipu_sandbox.home.glob(f"claims/**/{folder}/saved"))) == 1
-    assert (sweep.is_emptied(), sweep.runs, run.xcom("trial", "goodput", 1).get("redone", 0)) == (True, 3, 0)
+    assert (sweep.jobs, sweep.runs, run.xcom("trial", "goodput", 1).get("redone", 0)) == ([], 3, 0)
 
 
 def test_the_view_sorts_and_draws_200_trials(sweep, airflow, page):

@@ -143,3 +143,8 @@ def test_103_a_pattern_reads_quoted_numbers_and_not_the_evaluations_bar(name):
 )
 def test_103_a_number_is_read_whatever_surrounds_it(text, values):
     assert list(numbers_in({"a": text}).values()) == values
+
+
+def test_common_metrics_need_only_a_space():
+    reading = Training().read("step 250: train loss 1.9617, val loss 2.0612, on 4 devices 1.5", 0)
+    assert reading.values == {"step": 250, "train_loss": 1.9617, "val_loss": 2.0612}

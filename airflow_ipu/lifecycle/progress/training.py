@@ -17,7 +17,7 @@ from airflow_ipu.lifecycle.records.stored import compact_record
 
 _NAMES_TRAINING = re.compile(r"train|epoch|\bsteps?\b|\biter|\bfit|fine.?tun", re.I)
 _OF_A_MODEL = re.compile(r"acc|throughput|sec|perplexity|reward", re.I)
-_MAY_TELL = re.compile(r"\d[%/]|[:=] *['\"]?[-+\dni]")
+_MAY_TELL = re.compile(r"\d[%/]|[:=] *['\"]?[-+\dni]|loss [-\dni]")
 _LIGHTNINGS_BANNER = "GPU available: "
 
 
