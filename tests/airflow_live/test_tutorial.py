@@ -15,7 +15,7 @@ def test_the_tutorial_trains_resumes_and_serves(tmp_path):
     for text, path in re.findall(r"```\w+\n(# (dags/\S+)\n.*?)```", page, re.S):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    (commands,) = re.findall(r"```sh\n(.*?)```", page, re.S)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
     env = {
         name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW__", "AIRFLOW_CONN", "KUBE"))
     }
@@ -24,6 +24,7 @@ def test_the_tutorial_trains_resumes_and_serves(tmp_path):
 
     output = run.stdout + run.stderr
     assert sorted(set(map(int, re.findall(r"step (\d+) loss", output)))) == list(range(1, 21)), output
+    assert '"result":{"slope":3.0}' in run.stdout, output
     assert "A crash, to show" in output, output
     assert "The model says 42.0" in output, output
     assert re.search(r"DagRun Finished: .*state=success", output), output

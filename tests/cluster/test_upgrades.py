@@ -8,17 +8,21 @@ import pytest
 from airflow_ipu.kinds import IPU_JOB
 from airflow_ipu.lifecycle.job.history import History, ProgressSummary
 from airflow_ipu.lifecycle.job.instances import Instances
+from airflow_ipu.lifecycle.progress.pruning import Board, trial_of
 from airflow_ipu.lifecycle.queue.tickets import job_in, read_ticket
 from airflow_ipu.lifecycle.records import sweeps, waits
+from airflow_ipu.lifecycle.records.arguments import Arguments
 from airflow_ipu.lifecycle.records.ledger import Ledger
 from airflow_ipu.lifecycle.records.outcome import Outcome
 from airflow_ipu.lifecycle.records.usage import JobUsage
 from airflow_ipu.lifecycle.records.usage_days import Day
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, owner_in
+from airflow_ipu.lifecycle.task.replacement import Replacement
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.records import histories, store
+from airflow_ipu.runtime.records.folders import UnfinishedFolder
 from airflow_ipu.runtime.records.outcomes import OUTCOME_PREFIX, SavedOutcome
-from airflow_ipu.spec.naming import SERVICE_LABEL, labels_for, owner_of
+from airflow_ipu.spec.naming import SERVICE_LABEL, TERMINAL, Owner, labels_for, owner_of
 from tests.cluster.harness import Task, config_of, follow_all
 from tests.support import ROOT, apply, contains, objects
 
@@ -26,6 +30,9 @@ KIND_BY_KEY = {
     "ipu_history": History,
     "ipu_progress": ProgressSummary,
     "ipu_manifests": store.Manifests,
+    "ipu_arguments": Arguments,
+    "airflow_ipu_rungs_": Board,
+    "airflow_ipu_folder_": UnfinishedFolder,
     "airflow_ipu_job_": JobUsage,
     "airflow_ipu_day_": Day,
     "airflow_ipu_namespace_": sweeps.UsedNamespace,
@@ -75,6 +82,7 @@ def test_the_records_of_format_2_open_whole():
 def test_the_records_of_format_3_open_whole():
     sample = json.loads((ROOT / "tests/golden/format-3.json").read_text())
     records = [(Ledger, sample["ledger"]), (Ledger, sample["done_ledger"]), (SavedOutcome, sample["outcome"])]
+    records += [(Replacement, sample["replacement"]), (waits.OwnJobFinished, sample["trial"]["wait"])]
     for key, stored in (sample["xcoms"] | sample["variables"]).items():
         records += [(next(kind for prefix, kind in KIND_BY_KEY.items() if key.startswith(prefix)), stored)]
     for kind, stored in records:
@@ -84,6 +92,10 @@ def test_the_records_of_format_3_open_whole():
     ticket = read_ticket(sample["ticket"])
     assert (ticket.name, ticket.request.priority, ticket.job_uid) == (wait.ticket_name, 5, sample["outcome"]["uid"])
     assert owner_of(sample["job_metadata"]["annotations"]) == Ledger(**sample["ledger"]).owner
+    trial = waits.OwnJobFinished(**sample["trial"]["wait"]).trial
+    assert trial_of(Owner(**sample["trial"]["owner"]), trial.prune, trial.began_at) == trial
+    terminal = Owner(**sample["terminal_owner"])
+    assert (terminal.installation, terminal.expires_at) == (TERMINAL, 1798804800)
 
 
 def test_names_labels_and_folders_are_unchanged(golden):

@@ -54,6 +54,8 @@ def test_shell_samples_parse():
         "usage",
         "up",
         "down",
+        "run",
+        "logs",
     }
 
 

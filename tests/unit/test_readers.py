@@ -7,6 +7,7 @@ from airflow_ipu.lifecycle.job.instances import Instances
 from airflow_ipu.lifecycle.logs.output import LogReader, readable
 from airflow_ipu.lifecycle.progress import watchdog
 from airflow_ipu.lifecycle.progress.metrics import numbers_in
+from airflow_ipu.lifecycle.progress.training import Training
 from airflow_ipu.runtime.logs.task_log import TaskLog
 from airflow_ipu.runtime.progress.monitor import Monitor
 from airflow_ipu.spec.options import Progress
