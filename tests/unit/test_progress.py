@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from airflow_ipu.admin.usage import as_csv, report
-from airflow_ipu.lifecycle.job.history import Cursor, history_from
+from airflow_ipu.lifecycle.job.history import Cursor, History, history_from
 from airflow_ipu.lifecycle.job.instances import Instances
 from airflow_ipu.lifecycle.job.rules import diagnose
 from airflow_ipu.lifecycle.job.verdict import Pending, assess
@@ -63,7 +63,7 @@ def test_a_series_stays_small_and_even_and_ends_with_the_last_report(lengths):
         part = Metrics()
         for _ in range(length):
             part.add(step := step + 1, {"step": step})
-        whole = whole.followed_by(Metrics.model_validate_json(part.model_dump_json()))
+        whole = whole.followed_by(History.model_validate_json(History(metrics=part).brief_json()).metrics)
     steps = [values["step"] for _, values in whole.series]
     assert (len(steps) <= MAX_POINTS + 1, steps[-1], steps) == (True, step, sorted(set(steps)))
     assert max(later - earlier for earlier, later in zip([0, *steps], steps, strict=False)) <= step / 20 + 1

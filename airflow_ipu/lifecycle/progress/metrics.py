@@ -9,7 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from airflow_ipu.lifecycle.records.stored import Record
+from pydantic import Field
+
+from airflow_ipu.lifecycle.records.stored import compact_record
 from airflow_ipu.spec.in_pod import marks
 
 STEP = "step"
@@ -83,12 +85,13 @@ def marked_values(line: str) -> list[Values]:
     return reports
 
 
-class Metrics(Record):
-    last: Values = {}
+@compact_record
+class Metrics:
+    last: Values = Field(default_factory=dict)
     last_at: float = 0
     best_step: float | None = None
     # One for each `stride` reports. The stride doubles whenever there are too many.
-    points: list[Point] = []
+    points: list[Point] = Field(default_factory=list)
     stride: int = 1
     reports: int = 0
 
@@ -132,4 +135,5 @@ class Metrics(Record):
 
 
 def highest(*steps: float | None) -> float | None:
-    return max((step for step in steps if step is not None), default=None)
+    known = [step for step in steps if step is not None]
+    return max(known) if known else None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Values, number_in, numbers_in
+from airflow_ipu.lifecycle.progress.metrics import MAX_NAME, STEP, TOTAL, Values, number_in
 
 # No trainer's line is longer, and this bounds the time that a line can take.
 LONGEST_LINE = 1000
@@ -57,7 +57,12 @@ def has_loss(metrics: Values) -> bool:
 
 def pairs_in(text: str) -> Values:
     """Each `name: value` and `name=value`."""
-    return numbers_in({name: value for name, value in _PAIR.findall(text) if name not in ("v_num", TOTAL)})
+    found = _PAIR.findall(text) if ":" in text or "=" in text else ()
+    return {
+        name: number_in(digits.replace(",", ""))
+        for name, digits in found
+        if name not in ("v_num", TOTAL) and len(name) <= MAX_NAME
+    }
 
 
 def epoch_in(text: str) -> Epoch | None:
@@ -88,7 +93,7 @@ def rich_bar(text: str) -> Bar | None:
 
 def keras_bar(text: str) -> Bar | None:
     """Its epoch is on a line of its own, before it."""
-    found = _KERAS.match(text)
+    found = _KERAS.match(text) if "/" in text else None
     metrics = pairs_in(found[3]) if found else {}
     metrics.pop("ETA", None)
     return Bar("", int(found[1]), int(found[2]), 0, metrics) if found and metrics else None
@@ -102,12 +107,16 @@ def trainer_metrics(text: str) -> Values:
 def step_line(text: str) -> Values:
     """Such as `step: 10, loss: 0.3`, `step 10 loss 0.3` or `Step 10/500 | loss=0.3`."""
     found = _STEP.search(text)
-    if not found or NOT_TRAINING.search(text, max(found.start() - 20, 0), found.start()):
+    if not found or (found.start() and NOT_TRAINING.search(text, max(found.start() - 20, 0), found.start())):
         return {}
-    pairs = pairs_in(text) | numbers_in({name.replace(" ", "_"): value for name, value in _SPACED_PAIR.findall(text)})
-    metrics = {name: value for name, value in pairs.items() if name.lower() not in _STEP_NAMES}
-    counts = {name: number_in(count) for name, count in ((STEP, found[1]), (TOTAL, found[2])) if count}
-    return counts | metrics if metrics else {}
+    values = {name: value for name, value in pairs_in(text).items() if name.lower() not in _STEP_NAMES}
+    for name, digits in _SPACED_PAIR.findall(text):
+        values[name.replace(" ", "_")] = number_in(digits)
+    if values:
+        values[STEP] = number_in(found[1])
+    if values and found[2]:
+        values[TOTAL] = number_in(found[2])
+    return values
 
 
 def _seconds(elapsed: str) -> int:

@@ -152,7 +152,8 @@ class Monitor:
                 pod, rank, self._matched(self._pattern, text, reading, activity.training), reading.sign is Sign.OPENING
             )
         elif is_unasked and reading.values:
-            history.is_read_unasked = True
+            if not history.is_read_unasked:
+                history.is_read_unasked = True
             if first_move := activity.training.first_move:
                 activity.training.first_move = None
                 activity.see_report(rank, first_move[1], first_move[0], time.time())
@@ -192,7 +193,9 @@ class Monitor:
         if not values:
             return
         activity = pod.activity
-        metrics = self._history.metrics = self._history.metrics or Metrics()
+        if self._history.metrics is None:
+            self._history.metrics = Metrics()
+        metrics = self._history.metrics
         step = values.get(STEP)
         is_early |= step == 0 and not values.keys() - {STEP, TOTAL} and not self._is_batch
         is_news = step is not None or activity.last is None or not values.items() <= metrics.last.items()
