@@ -1,5 +1,7 @@
 """Tries several learning rates, stops the poor ones early, and trains the best one on from its checkpoint."""
 
+import math
+
 from airflow.sdk import DAG, task
 
 from airflow_ipu import IPUTrainingOperator, Prune, Storage
@@ -16,10 +18,10 @@ with DAG("ipu_tune", default_args=JOB, doc_md=__doc__):
         env=[{"RATE": rate, "STEP_SECONDS": 0.2} for rate in (0.05, 0.01, 0.001, 0.0001, 0.00001)]
     )
 
-    # A pruned trial is skipped, and returns nothing.
+    # A pruned trial is skipped, and returns nothing. One whose loss is NaN has no such metric.
     @task(trigger_rule="none_failed_min_one_success")
     def best(finished):
-        winner = min(finished, key=lambda trial: trial["metrics"]["loss"])
+        winner = min(finished, key=lambda trial: trial["metrics"].get("loss", math.inf))
         return {"RATE": winner["result"]["rate"], "START_FROM": winner["checkpoint_dir"], "EPOCHS": 12}
 
     IPUTrainingOperator(task_id="train_on", env=best(trials.output))

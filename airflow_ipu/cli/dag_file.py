@@ -39,9 +39,10 @@ def task_in(file: Path, task_id: str, dag_id: str | None) -> Any:
 def _dags_in(file: Path) -> dict[str, DAG]:
     if not file.is_file():
         raise CommandFailed(f"There is no file {file}.")
-    # Airflow lets a DAG import from the top of its DAGs folder.
-    tops = [compat.conf.get("core", "dags_folder"), *(each for each in file.parents if each.name == "dags")]
-    sys.path += map(str, (*tops, file.parent))
+    # Airflow lets a DAG import from the top of its DAGs folder. A deployed module must not hide the edited one.
+    deployed = Path(compat.conf.get("core", "dags_folder") or "")
+    tops = [each for each in file.parents if each.name == "dags" or each == deployed.resolve()]
+    sys.path += map(str, (*tops, file.parent, deployed))
     loader = SourceFileLoader(MODULE, str(file))
     spec = importlib.util.spec_from_file_location(MODULE, file, loader=loader)
     assert spec
@@ -58,4 +59,6 @@ def _dags_in(file: Path) -> dict[str, DAG]:
     dags = {dag.dag_id: dag for dag in found if isinstance(dag, DAG)}
     if not dags:
         raise CommandFailed(f"{file.name} has no DAG.")
+    for dag in dags.values():
+        dag.fileloc = str(file)  # As Airflow does for one that a factory has made.
     return dags

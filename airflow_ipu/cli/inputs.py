@@ -16,8 +16,8 @@ import pendulum
 
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.without_airflow import has_database
-from airflow_ipu.integration import internals
-from airflow_ipu.spec.naming import Owner
+from airflow_ipu.integration import compat, internals
+from airflow_ipu.spec.naming import Owner, TaskKey
 from airflow_ipu.spec.validation import suggestion
 
 RETURN_VALUE = "return_value"
@@ -36,54 +36,71 @@ class XComs:
 
     def of(self, task_id: str, key: str) -> Any:
         """A list, for a task that is mapped apart from this one."""
-        upstream = self.task.dag.task_dict.get(task_id)
-        groups = set(map(id, upstream.iter_mapped_task_groups())) if upstream else set()
-        is_in_step = groups <= set(map(id, self.task.iter_mapped_task_groups()))
-        is_list = upstream is not None and (upstream.is_mapped or not is_in_step)
-        if task_id in self.given:
-            return self._given(task_id, key, is_list)
-        found = self._past(task_id, key)
-        if is_list and found:
+        found = self._by_index(task_id, key)
+        if self._is_list(task_id):
             return [found[index] for index in sorted(found)]
-        if (index := self.map_index if groups else -1) in found:
-            return found[index]
+        # One in the same mapped group has this task's index.
+        return found.get(self.map_index, found.get(-1))
+
+    def pull(
+        self,
+        task_ids: str | Iterable[str] | None = None,
+        dag_id: str | None = None,
+        key: str = RETURN_VALUE,
+        map_indexes: int | Iterable[int] | None = None,
+        default: Any = None,
+        **_: Any,
+    ) -> Any:
+        """As `ti.xcom_pull`."""
+        if dag_id not in (None, self.task.dag_id):
+            raise CommandFailed(f"{self.task.task_id} reads an XCom of the DAG {dag_id}, which run cannot give it.")
+        if not (task_ids is None or isinstance(task_ids, str)):
+            return [self.pull(task_id, None, key, map_indexes, default) for task_id in task_ids]
+        task_id = task_ids or self.task.task_id
+        if default is not None and task_id not in self.given and not self.past_run_id:
+            return default
+        found = self._by_index(task_id, key)
+        if map_indexes is None:
+            return self.of(task_id, key) if found else default
+        if isinstance(map_indexes, int):
+            return found.get(map_indexes, found.get(-1, default))
+        return [found.get(index, default) for index in map_indexes]
+
+    def _is_list(self, task_id: str) -> bool:
+        upstream = self.task.dag.task_dict.get(task_id)
+        own_groups = set(map(id, self.task.iter_mapped_task_groups()))
+        return bool(upstream and (upstream.is_mapped or set(map(id, upstream.iter_mapped_task_groups())) - own_groups))
+
+    def _by_index(self, task_id: str, key: str) -> dict[int, Any]:
+        """A past run lacks the value of an instance that was skipped, or that returned None."""
+        if task_id in self.given:
+            return self._given(task_id, key)
+        if self.past_run_id:
+            from airflow_ipu.integration import database
+
+            past = (self.task.dag_id, self.past_run_id, task_id)
+            found = database.xcom_by_index(*past, key)
+            states = {facts.state for facts in database.task_facts([TaskKey(*past, -1)]).values()}
+            if found or (key == RETURN_VALUE and states and states <= {"success", "skipped"}):
+                return found
         example = "JSON" if key == RETURN_VALUE else f'{{"{key}": ...}}'
         other = f"The run {self.past_run_id} has none" if self.past_run_id else "--like RUN_ID takes it from a past run"
         raise CommandFailed(
             f"{self.task.task_id} needs {'the output' if key == RETURN_VALUE else key} of {task_id}. "
-            f"Give it with --xcom {task_id}='{f'[{example}, ...]' if is_list else example}'. {other}."
+            f"Give it with --xcom {task_id}='{f'[{example}, ...]' if self._is_list(task_id) else example}'. {other}."
         )
 
-    def _given(self, task_id: str, key: str, is_list: bool) -> Any:
+    def _given(self, task_id: str, key: str) -> dict[int, Any]:
         returned = self.given[task_id]
+        is_list = self._is_list(task_id)
         if is_list and not isinstance(returned, list):
-            raise CommandFailed(
-                f"--xcom {task_id}: that task is mapped, so give a list of what each instance returned."
-            )
+            raise CommandFailed(f"--xcom {task_id}: that task is mapped, so give a list of what each one returned.")
+        each = dict(enumerate(returned)) if is_list else {-1: returned}
         if key == RETURN_VALUE:
-            return returned
-        each = returned if is_list else [returned]
-        if not all(isinstance(one, dict) and key in one for one in each):
+            return each
+        if not all(isinstance(one, dict) and key in one for one in each.values()):
             raise CommandFailed(f'--xcom {task_id}: {self.task.task_id} needs its {key}, so give {{"{key}": ...}}.')
-        return [one[key] for one in each] if is_list else returned[key]
-
-    def _past(self, task_id: str, key: str) -> dict[int, Any]:
-        if self.past_run_id is None:
-            return {}
-        from airflow_ipu.integration import database
-
-        return database.xcom_by_index(self.task.dag_id, self.past_run_id, task_id, key)
-
-    def pull(
-        self, task_ids: str | Iterable[str] | None = None, key: str = RETURN_VALUE, map_indexes: Any = None, **_: Any
-    ) -> Any:
-        """As `ti.xcom_pull`."""
-        if not (task_ids is None or isinstance(task_ids, str)):
-            return [self.pull(task_id, key, map_indexes) for task_id in task_ids]
-        value = self.of(task_ids or self.task.task_id, key)
-        if map_indexes in (None, -1) or not self.task.dag.get_task(task_ids).is_mapped:
-            return value
-        return value[map_indexes] if isinstance(map_indexes, int) else [value[index] for index in map_indexes]
+        return {index: one[key] for index, one in each.items()}
 
 
 def rendered(task: Any, owner: Owner, arguments: Namespace) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def rendered(task: Any, owner: Owner, arguments: Namespace) -> dict[str, Any]:
     except CommandFailed:
         raise
     except Exception as error:
-        raise CommandFailed(f"{task.task_id} cannot be rendered. {with_its_flag(error)}") from None
+        raise CommandFailed(f"{task.task_id} cannot be rendered. {compat.redact(with_its_flag(error))}") from None
     return context
 
 
@@ -111,7 +128,7 @@ def with_its_flag(error: Exception) -> str:
     if found := re.search(r"Variable (\S+) not found", text):
         return f"It needs the Variable {found[1]}. Give it as AIRFLOW_VAR_{found[1].upper()} in your environment."
     if found := re.search(r"'dict object' has no attribute '(.+)'|(?:for|input for) param(?:eter)? ([^\s:]+)", text):
-        return f"{text}. Give it with --param {found[1] or found[2]}=VALUE."
+        return f"{text}. Give it with --param {found[1] or found[2]}=VALUE, or in --xcom if a task returns it."
     return f"{type(error).__name__}: {text}."
 
 
@@ -168,7 +185,8 @@ def _context(task: Any, owner: Owner, run: dict[str, Any], xcoms: XComs) -> dict
     ti.xcom_pull = xcoms.pull
     ti.xcom_push = lambda key, value: None
     context = {"dag": task.dag, "task": task, "ti": ti, "task_instance": ti, "run_id": owner.run_id}
-    context |= {"dag_run": SimpleNamespace(**ids, **run, run_type="manual"), "outlet_events": {}}
+    context |= {"dag_run": SimpleNamespace(**ids, **run, run_type="manual", start_date=pendulum.now("UTC"))}
+    context |= {"outlet_events": {}, "triggering_asset_events": {}, "task_reschedule_count": 0}
     context |= {"inlets": task.inlets, "outlets": task.outlets, "macros": internals.MacrosAccessor()}
     context["params"] = internals.process_params(task.dag, task, run["conf"], suppress_exception=False)
     context["var"] = {"json": internals.VariableAccessor(True), "value": internals.VariableAccessor(False)}

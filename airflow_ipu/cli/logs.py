@@ -34,7 +34,9 @@ def logs(arguments: Namespace) -> None:
     load_airflow()
     terminal = Terminal(arguments.say)
     try:
-        asyncio.run(_show(arguments, replace(terminal.log, show=terminal.show_with_its_rank, names_pods=True)))
+        asyncio.run(
+            _show(arguments, replace(terminal.log, show=terminal.show_with_its_rank, names_pods=True, may_skim=False))
+        )
     finally:
         terminal.close()
 

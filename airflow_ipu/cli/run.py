@@ -20,6 +20,7 @@ from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.terminal import Terminal
 from airflow_ipu.cli.without_airflow import load_airflow, reach, terminals_clusters
 from airflow_ipu.kube.errors import KubeError
+from airflow_ipu.lifecycle.records.ledger import begin_try
 from airflow_ipu.lifecycle.records.outcome import JobRef
 from airflow_ipu.lifecycle.task.plan import Plan
 from airflow_ipu.runtime.cluster import Clusters
@@ -78,7 +79,7 @@ def _run_id_in(last_run: Path) -> str:
 
 
 def _owner(task: Any, arguments: Namespace, run_id: str) -> Owner:
-    return Owner(
+    owner = Owner(
         installation=TERMINAL,
         dag_id=task.dag_id,
         run_id=run_id,
@@ -88,6 +89,8 @@ def _owner(task: Any, arguments: Namespace, run_id: str) -> Owner:
         max_tries=-1 - secrets.randbelow(10**9),
         expires_at=time.time() + arguments.seconds,
     )
+    # With its folder's mark, so that a shell or a dry run has the same folders.
+    return begin_try(None, owner, None, time.time()).owner
 
 
 def _adapt(operator: Any, arguments: Namespace) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import shutil
 import sys
 import time
@@ -44,7 +45,10 @@ class Terminal:
 
     def show_with_its_rank(self, line: str) -> None:
         self._erase()
-        self._write_output(line)
+        try:
+            self._write_output(line)
+        except BrokenPipeError:
+            os._exit(141)  # Raised here, it would pass for a broken connection to the cluster.
 
     def show_unless_shown(self, lines: Iterable[str]) -> None:
         texts = [MPI_TAG.sub("", line, count=1) for line in lines]

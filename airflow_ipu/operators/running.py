@@ -99,6 +99,7 @@ class IPURunOperator(IPUBaseOperator):
         self.known_links: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
         self._claim: str | None = None
+        self._in_memory: tuple[Owner, Store, None] | None = None
 
     def render_template(
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
@@ -146,10 +147,12 @@ class IPURunOperator(IPUBaseOperator):
         self._clusters = clusters
         self._task_log = log
         self._deferring = Deferring.NEVER
-        return self._advance(context, None, self._worker(context, owner, Store(InMemory(), owner), None))
+        self._in_memory = (owner, Store(InMemory(), owner), None)
+        # A subclass may have its own.
+        return self.execute(context)
 
-    def _advance(self, context: Any, trigger_event: Mapping[str, str] | None, worker: Worker | None = None) -> Any:
-        worker = worker or self._worker(context, *self._open_store(context))
+    def _advance(self, context: Any, trigger_event: Mapping[str, str] | None) -> Any:
+        worker = self._worker(context, *(self._in_memory or self._open_store(context)))
         with self._stopping_on_error(worker):
             self._link(context, links.JobLink.xcom_key, links.task_page_url(context["ti"]))
             if not trigger_event and worker.ledger.owner.map_index >= 0:

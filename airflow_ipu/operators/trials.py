@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_ipu.integration import compat
 from airflow_ipu.lifecycle.records.arguments import ARGUMENTS_XCOM, Arguments
 from airflow_ipu.operators.screening import revealed
-from airflow_ipu.spec.masking import is_named_secret
+from airflow_ipu.spec.masking import MASK, masked_by_name, without_secrets
 
 if TYPE_CHECKING:
     from airflow_ipu.runtime.records.store import Store
@@ -37,8 +37,8 @@ def _flattened(given: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, str
         name = f"{prefix}{key}"
         if value is None:
             continue
-        if compat.is_sensitive(str(key)) or is_named_secret(str(key), str(value)):
-            yield name, "***"
+        if masked_by_name(str(value), str(key), compat.is_sensitive) == MASK:
+            yield name, MASK
         elif isinstance(value, Mapping):
             # A pod's own form of a variable.
             is_variable = value.keys() == {"name", "value"}
@@ -47,5 +47,9 @@ def _flattened(given: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, str
             yield from _flattened(dict(enumerate(value)), f"{name}.")
         else:
             items = value if isinstance(value, list | tuple) else [value]
-            text = " ".join(compat.redact(str(item)) for item in items[:LONGEST_ARGUMENT])[:LONGEST_ARGUMENT]
+            text = " ".join(map(_shown, items[:LONGEST_ARGUMENT]))[:LONGEST_ARGUMENT]
             yield name, text.encode(errors="replace").decode()
+
+
+def _shown(value: Any) -> str:
+    return without_secrets(masked_by_name(str(value), "", compat.is_sensitive), compat.redact)

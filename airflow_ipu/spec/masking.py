@@ -14,6 +14,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from airflow_ipu.spec.naming import SECRETS_ANNOTATION
 
@@ -39,6 +40,10 @@ def _texts(node: Any, path: Path) -> Iterator[tuple[Path, str, str]]:
             yield from _texts(child, [*path, key])
 
 
+def without_secrets(text: str, redact: Redact) -> str:
+    return redact(masked(text, sorted(_hidden_parts(text, redact), key=len, reverse=True)))
+
+
 def is_named_secret(name: str, value: str) -> bool:
     return len(value) >= SHORTEST_BY_NAME and SECRET_NAME.search(name) is not None
 
@@ -47,6 +52,10 @@ def _hidden_parts(text: str, redact: Redact) -> Iterator[str]:
     if (hidden := redact(text)) != text:
         found = re.fullmatch("(.+?)".join(map(re.escape, hidden.split(MASK))), text, re.S)
         yield from found.groups() if found else [text]
+    # In a connection's URI, a password is percent-encoded.
+    for encoded in re.findall(r"://[^\s:/@]*+:([^\s/@]++)@", text):
+        if "%" in encoded and redact(unquote(encoded)) != unquote(encoded):
+            yield encoded
     # In a function's arguments, or a dict given as a variable, a secret is escaped as JSON.
     with contextlib.suppress(ValueError, RecursionError):
         for _, inner, _ in _texts(json.loads(text), []):
@@ -105,22 +114,22 @@ def masked_manifest(body: Mapping[str, Any], redact: Redact, is_sensitive: NameT
     parts: Any = [shown["spec"], annotations]
     for path, text, name in list(_texts(parts, [])):
         holder = functools.reduce(operator.getitem, path[:-1], parts)
-        holder[path[-1]] = redact(masked(_masked_by_name(text, name, is_sensitive), secrets))
+        holder[path[-1]] = redact(masked(masked_by_name(text, name, is_sensitive), secrets))
     return shown
 
 
-def _masked_by_name(value: Any, name: str, is_sensitive: NameTest) -> Any:
+def masked_by_name(value: Any, name: str, is_sensitive: NameTest) -> Any:
     is_count_of_tokens = "token" in name.lower() and re.fullmatch(r"[0-9]{1,7}", str(value))
     if name and (is_sensitive(name) or SECRET_NAME.search(name)) and not is_count_of_tokens:
         return MASK
     if isinstance(value, dict):
-        return {key: _masked_by_name(item, key, is_sensitive) for key, item in value.items()}
+        return {key: masked_by_name(item, key, is_sensitive) for key, item in value.items()}
     if isinstance(value, list):
-        return [_masked_by_name(item, "", is_sensitive) for item in value]
+        return [masked_by_name(item, "", is_sensitive) for item in value]
     # A function's arguments, or a dict that was given as a variable, have their names inside JSON.
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         inner = json.loads(value)
-        if isinstance(inner, dict | list) and (hidden := _masked_by_name(inner, "", is_sensitive)) != inner:
+        if isinstance(inner, dict | list) and (hidden := masked_by_name(inner, "", is_sensitive)) != inner:
             return json.dumps(hidden, ensure_ascii=False)
     return value
 

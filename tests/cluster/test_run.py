@@ -19,6 +19,7 @@ from airflow_ipu.testing import Sandbox, wait_for
 from tests.cluster.harness import config_of, on_cluster
 from tests.cluster.test_queue import _empty_pool  # noqa: F401
 from tests.cluster.test_serving import ask, server
+from tests.projects import write
 from tests.support import GATED, held, names, runs
 
 DAG_FILE = Path(__file__).with_name("terminal_dag.py")
@@ -98,12 +99,30 @@ def test_a_dry_run_masks_secrets_and_needs_no_cluster(laptop):
     assert job["spec"]["workers"]["template"]["spec"]["containers"][0]["command"] == ["echo", "two"]
 
 
+def test_a_subclass_from_a_factory_runs_as_edited_and_not_as_deployed(laptop):
+    factory = """
+from airflow.sdk import DAG
+from airflow_ipu import IPUTrainingOperator
+class Loud(IPUTrainingOperator):
+    def execute(self, context):
+        self.command += " loudly"
+        return super().execute(context)
+with DAG("made") as dag:
+    Loud(task_id="job", image="sandbox.invalid/python", code="program", command="echo $(cat word) EDITED")
+"""
+    files = {"dags/lib/factory.py": factory, "dags/dag.py": "from lib.factory import dag", "dags/program/word": "says"}
+    write(laptop.home / "airflow", {"dags/lib/factory.py": factory.replace("EDITED", "DEPLOYED")})
+    done = laptop.run("job", file=write(laptop.home / "clone", files) / "dags/dag.py")
+    assert done.stdout.splitlines()[:1] == ["says EDITED loudly"], done.stderr
+
+
 def test_a_crash_ends_it_at_once_and_only_resume_finds_its_checkpoint(laptop, ipu_sandbox, namespace):
     crash = "do=cd $IPU_CHECKPOINT_DIR; if [ ! -e saved ]; then touch saved; python -c '1 / 0'; fi"
     done = laptop.run("any", "--param", crash)
     assert (done.returncode, (done.stdout + done.stderr).count("Traceback")) == (1, 1), done
     assert ("ZeroDivisionError" in done.stderr.splitlines()[-1], runs(ipu_sandbox, namespace)) == (True, 1)
     resumed = returned(laptop.run("any", "--param", crash, "--resume"))
+    assert resumed["checkpoint_dir"] in laptop.run("any", "--resume", "--dry-run").stdout
     afresh = returned(laptop.run("any", "--param", crash, "--restarts"))
     assert (resumed["restarts"], afresh["restarts"]) == (0, 1)
     assert resumed["checkpoint_dir"] != afresh["checkpoint_dir"]

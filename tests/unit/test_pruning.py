@@ -34,6 +34,7 @@ def test_rungs(step, rung):
         ({}, 2, [1, 3, 4], True),
         ({}, 1, [1, 1], True),
         ({}, None, [1e300], False),
+        ({}, None, [0.1, None, None], False),
         ({"mode": "max"}, None, [-1e300], False),
         ({"mode": "max"}, 2, [1, None], True),
         ({"keep": 0.1}, 3, [*range(3), *range(4, 30)], False),
@@ -163,12 +164,15 @@ def test_a_value_that_another_process_wrote_over_is_entered_again(sweep, monkeyp
 def test_what_differs_between_trials_and_no_secret():
     def operator(rate):
         template = {"containers": [{"name": "main", "env": [{"name": "DB_PASSWORD", "value": f"p{rate}"}]}]}
-        env = {"HF_TOKEN": f"hf_secret{rate}", "SEED": 1, "WIDTH": rate * 2}
+        env = {"HF_TOKEN": f"hf_secret{rate}", "SEED": 1, "MAX_TOKENS": rate * 2, "CFG": f'{{"password": "p{rate}"}}'}
         command = f"python train.py --lr {rate} --quiet"
         return IPUTrainingOperator(task_id="job", image="image", command=command, env=env, pod_template=template)
 
     arguments = {rate: arguments_of(operator(rate)).values for rate in (1, 2)}
-    assert differing(arguments) == {1: {"command": "1", "env.WIDTH": "2"}, 2: {"command": "2", "env.WIDTH": "4"}}
+    assert differing(arguments) == {
+        1: {"command": "1", "env.MAX_TOKENS": "2"},
+        2: {"command": "2", "env.MAX_TOKENS": "4"},
+    }
 
     @task.ipu(image="image")
     def fit(rate, api_key):

@@ -71,8 +71,8 @@ def last_rung(prune: Prune, step: float) -> int | None:
 
 
 def standing(prune: Prune, value: Value, others: Collection[Value]) -> Standing:
-    """The decision. Equal values share the better place."""
-    better = sum(_badness(prune, other) < _badness(prune, value) for other in others)
+    """The decision. Equal values share the better place, but NaN comes last."""
+    better = sum(value is None or _badness(prune, other) < _badness(prune, value) for other in others)
     count = len(others) + 1
     # Rounded first, since 0.1 * 30 is a little more than 3.
     return Standing(place=better + 1, of=count, kept=max(math.ceil(round(prune.keep * count, 9)), 1))

@@ -88,11 +88,10 @@ def is_orphan(job: JobStatus, task: TaskFacts | None, now: float) -> tuple[bool,
     """Whether to delete the job, and why or why not. In doubt it stays. `task` is None if Airflow has no such task."""
     retained = job.metadata.get(RETAINED_ANNOTATION)
     owner = owner_of(job.metadata)
-    if owner and owner.expires_at and (task is None or now >= owner.expires_at):
-        expiry = as_date(owner.expires_at)
-        if now >= owner.expires_at:
-            return True, f"it was run from a terminal, and its time ended at {expiry}"
-        return False, f"it is run from a terminal, until {expiry}"
+    if owner and owner.expires_at and now >= owner.expires_at:
+        return True, f"it was run from a terminal, and its time ended at {as_date(owner.expires_at)}"
+    if owner and owner.expires_at and task is None and EXPIRES_ANNOTATION not in job.metadata:
+        return False, f"it is run from a terminal, until {as_date(owner.expires_at)}"
     if retained in RETAINED_FOR:
         (why, limit), expires = RETAINED_FOR[retained], job.metadata.get(EXPIRES_ANNOTATION)
         if expires and now >= (seconds(expires) or 0):

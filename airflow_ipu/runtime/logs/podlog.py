@@ -114,7 +114,7 @@ class PodLog:
         """Reads what is left of the log of a pod that has ended, or that is no longer waited for."""
         chunks = -1
         # A rule may match any line.
-        if self._pod.ended and not (self._monitor and self._monitor.has_rules):
+        if self._pod.ended and self._log.may_skim and not (self._monitor and self._monitor.has_rules):
             self._skim_from = time.monotonic() + SKIM_AFTER_SECONDS
         # A server that has traffic never falls quiet.
         while self._pod.ended and self._task and not self._task.done() and chunks != self._chunks:

@@ -27,6 +27,8 @@ class TaskLog:
     on_following: Callable[[History], None] = lambda history: None
     # Whether each line of a job with several pods begins with its pod's name.
     names_pods: bool = True
+    # Whether lines of a long log may be left out, to free the job's devices sooner.
+    may_skim: bool = True
     # Where a job's own lines go, if they may be held back and joined.
     show: Callable[[str], None] | None = None
     flush: Callable[[], None] = lambda: None
