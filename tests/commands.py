@@ -16,10 +16,11 @@ OUTCOMES = [
     ("yes | tee /dev/null | head -n 1", "y", 0),
     ("sh -c 'echo a; exit 3' | head -n 1; echo later", "a", 3),
     ("sh -c 'kill -PIPE $$' | cat; echo later", "", 141),
-    ("trap 'kill 0' EXIT; sleep 600 & echo a", "a", 0),
-    ("trap 'kill 0' EXIT; sleep 600 & sh -c 'exit 3'", "", 3),
+    # BusyBox loses a signal that comes between a fork and its program's start.
+    ("trap 'kill 0' EXIT; sleep 600 & sleep 1; echo a", "a", 0),
+    ("trap 'kill 0' EXIT; sleep 600 & sleep 1; sh -c 'exit 3'", "", 3),
     ("kill $$; echo later", "", 143),
-    ("sleep 600 & kill $!; wait; echo next", "next", 0),
+    ("sleep 600 & sleep 1; kill $!; wait; echo next", "next", 0),
 ]
 
 # The braces stand for a program that saves when it gets SIGTERM.

@@ -256,7 +256,7 @@ def test_run_opens_a_shell_in_the_code_as_it_is_now(real, ipu_sandbox, tmp_path)
     task = f"IPUTrainingOperator(task_id='job', image={real['image']!r}, code='project', command='exit 3')"
     imports = "from airflow.sdk import DAG\nfrom airflow_ipu import IPUTrainingOperator"
     (tmp_path / "dag.py").write_text(f"{imports}\nwith DAG('dag'): {task}")
-    laptop = Laptop(tmp_path, real["configs"]["main"].source.path, "default")
+    laptop = Laptop(tmp_path, os.environ["KUBECONFIG"], "default")
     laptop.env["PATH"] += f":{kubectl().parent}"
     shell = laptop.start("run", "dag.py", "job", "--shell", stdin=subprocess.PIPE)
     output, errors = shell.communicate("cat version; exit 5", timeout=200)
@@ -290,9 +290,11 @@ def test_63_hangs_are_caught_on_time_and_a_bar_is_no_hang(real, ipu_sandbox, tmp
     for name, task in tasks.items():
         assert f".{name})" in task.failure.message
         began = next(
-            moment.at for moment in task.ledger.story if moment.stage == ("partition" if name == "run" else "running")
+            moment.at
+            for moment in task.ledger.timeline
+            if moment.stage == ("partition" if name == "run" else "running")
         )
-        print(f"{name}: deleted {task.ledger.usage[0].seen_at - began - 6:.1f} s after its limit")
+        print(f"{name}: deleted {task.usage.seen_at - began - 6:.1f} s after its limit")
 
 
 def test_68_a_gang_restarts_together_under_the_real_job_controller_and_scheduler(real, ipu_sandbox, tmp_path):

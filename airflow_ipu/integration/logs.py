@@ -20,7 +20,7 @@ import jinja2
 
 from airflow_ipu.integration import compat, internals, settings
 from airflow_ipu.lifecycle.logs.transcript import CHUNK_BYTES, FIRST_CHUNKS, Line, Transcript
-from airflow_ipu.runtime.logs.batching import joined
+from airflow_ipu.runtime.logs.batching import joined, lines_accounted_for
 
 TRIGGERS_LOGGER = "airflow_ipu.triggers"
 # The last triggerer uploads its log as the trigger ends, which may be a moment after the worker has resumed.
@@ -93,7 +93,7 @@ def _unseen(lines: list[Line], records: Iterable[str]) -> tuple[Counter[str], in
         if unseen[text] > 0:
             unseen[text] -= 1
         else:
-            others += 1
+            others += lines_accounted_for(text)
     return unseen, others
 
 

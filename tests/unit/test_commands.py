@@ -91,6 +91,13 @@ def test_85_the_program_hears_sigterm_whatever_the_text_says(start, shape, with_
     assert (set(process.stdout.read().split()) - {"trapped"}, process.returncode != 0) == ({"saved"}, True)
 
 
+def test_85_a_shell_scripts_last_words_get_through_a_pipe(start):
+    process = start("sh -c 'trap \"sleep 0.3; echo saved; exit 7\" TERM; echo training; sleep 600 >&- & wait' | cat")
+    assert process.stdout.readline() == "training\n"
+    process.send_signal(signal.SIGTERM)
+    assert outcome(process) == (["saved"], 7)
+
+
 def test_85_a_script_in_another_language_hears_sigterm(start):
     process = start("#!/usr/bin/env python" + shlex.split(TRAINER)[0])
     assert process.stdout.readline() == "training\n"

@@ -20,6 +20,13 @@ FEW_LINES = 5
 RECORD_CHARACTERS = 32 * 1024
 # Of the records that wait while their job is deleted, so many of the first are kept, and so many of the last.
 BACKLOG_RECORDS = 64
+TOO_FAST = " lines are left out here: they came too fast]"
+
+
+def lines_accounted_for(line: str) -> int:
+    """A notice stands for those that it says were left out."""
+    count = line.removeprefix("[").removesuffix(TOO_FAST).replace(",", "") if line.endswith(TOO_FAST) else ""
+    return int(count) if count.isdecimal() and len(count) < 15 else 1
 
 
 def joined(lines: Iterable[str]) -> Iterator[str]:
@@ -91,7 +98,7 @@ class Batcher:
         await asyncio.sleep(HOLD_SECONDS)
         while self._first_waiting or self._last_waiting:
             if self._lines_dropped and not self._first_waiting:
-                self._write_now(f"Warning: {self._lines_dropped:,} lines are left out here, since they came too fast")
+                self._write_now(f"[{self._lines_dropped:,}{TOO_FAST}")
                 self._lines_dropped = 0
             record = (self._first_waiting or self._last_waiting).popleft()
             self._write_now(record)

@@ -29,7 +29,12 @@ if (set -o pipefail) 2>/dev/null; then
   set -o pipefail
   for ipu_name in $ipu_writers; do
     ipu_wrapper="$ipu_name() { command $ipu_name \"\$@\" || ipu_unless_unread \$?; }"
-    case $(command -v "$ipu_name") in */*) (eval "$ipu_wrapper") 2>/dev/null && eval "$ipu_wrapper" ;; esac
+    case $(command -v "$ipu_name") in
+      */*) ;;
+      # BusyBox gives its own programs no path.
+      *) [ "$(type "$ipu_name" 2>/dev/null)" = "$ipu_name is $ipu_name" ] || continue ;;
+    esac
+    (eval "$ipu_wrapper") 2>/dev/null && eval "$ipu_wrapper"
   done
 fi
 set -e
