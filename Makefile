@@ -22,9 +22,9 @@ lint: $(VENV)/.dev
 RIG ?= ../shared/rig/real_node
 REAL_NODE = $(shell test -x $(RIG) && test $$(id -u) = 0 && echo real-node)
 
-# Some run two at a time, since they spend much of their time installing or waiting.
-integration: $(VENV)/.dev
-	$(MAKE) --jobs 2 --output-sync $(REAL_NODE) deployment oldest pytorch
+# Some run side by side, since they spend much of their time installing or waiting.
+integration: $(VENV)/.dev $(VENV)-deployment/.installed
+	$(MAKE) --jobs 3 --output-sync deployment $(REAL_NODE) oldest pytorch
 	$(MAKE) live
 
 live: $(VENV)/.dev

@@ -147,7 +147,7 @@ RUN: Arguments = {
     "--restarts": {
         "type": positive,
         "nargs": "?",
-        "const": True,
+        "default": 0,
         "metavar": "N",
         "help": "restart a program that fails, as the task would, or N times",
     },

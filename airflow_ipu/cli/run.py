@@ -99,8 +99,9 @@ def _adapt(operator: Any, arguments: Namespace) -> None:
     operator.prune = None
     operator.kubernetes_conn_id = arguments.conn_id or operator.kubernetes_conn_id
     operator.namespace = arguments.namespace or operator.namespace
-    if arguments.restarts is not True:
-        limit = arguments.restarts
+    # None is the flag with no number, which leaves the task's own policy.
+    limit = arguments.restarts
+    if limit is not None:
         operator.restart_policy = {"type": "OnFailure", "back_off_limit": limit} if limit else "Never"
     if getattr(operator, "port", None):
         operator.name = operator.max_surge = None

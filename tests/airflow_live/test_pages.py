@@ -89,12 +89,12 @@ def test_the_queue_names_only_what_its_reader_may_see(anonymous_page, airflow, s
     page.get_by_text("a service that you may not see").wait_for()
     assert ("/ipu/task" in page.url, "hush" in page.content()) == (True, False)
     queued.run.mark("job", "failed")
-    remove_jobs(ipu_sandbox, "shown")
 
     lines = get(airflow, "/api/usage", "admin").json()["totals"]
     [in_usage] = [line["goodput"] for line in lines if line["group"] == "secret_service"]
     assert timeline(service.run, "job")["useful_share"] == pytest.approx(in_usage, abs=0.05)
     assert in_usage > 0.3
+    remove_jobs(ipu_sandbox, "shown")
 
 
 def test_a_filter_matches_what_is_on_screen_and_outlasts_a_reload(page, airflow, ipu_sandbox):

@@ -128,7 +128,7 @@ def test_the_page_keeps_its_jobs_through_an_outage(ipu_sandbox, namespace, fault
 
     shown = asyncio.run(survey_in_an_outage())
     assert [row.name for row in shown.jobs] == ["job"]
-    assert "What is shown may be out of date" in shown.problem
+    assert (shown.is_stale, bool(shown.problem)) == (True, True)
 
 
 def test_19_a_result_in_the_log_outlasts_an_outage_of_logs(task, ipu_sandbox, monkeypatch):

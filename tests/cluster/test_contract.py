@@ -91,10 +91,10 @@ def test_a_job_with_every_option_is_accepted(ipu_sandbox, namespace, tmp_path):
 
 @pytest.mark.parametrize("accelerator", ["nvidia", "amd", "tpu", "c600"])
 def test_each_accelerators_pod_is_accepted(ipu_sandbox, namespace, tmp_path, accelerator):
-    pod = stored(
+    job = stored(
         ipu_sandbox, namespace, tmp_path, "true", fallback=[{"accelerator": accelerator, "image": IMAGE, "devices": 2}]
     )
-    assert list(pod["spec"]["containers"][0]["resources"]["limits"].values()) == ["2"]
+    assert list(job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"].values()) == ["2"]
 
 
 def test_the_real_cluster_example_is_accepted(ipu_sandbox, namespace):

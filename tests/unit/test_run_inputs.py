@@ -3,6 +3,7 @@ from urllib.parse import quote
 
 from airflow.sdk import DAG, task
 
+from airflow_ipu import cli
 from airflow_ipu.cli.inputs import XComs
 from airflow_ipu.integration import database
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, retention
@@ -34,3 +35,8 @@ def test_a_password_is_masked_in_a_uri():
     uri = f"postgres://user:{quote('hunter2@pass')}@host/db%20one"
     hidden = without_secrets(uri, lambda text: text.replace("hunter2@pass", "***"))
     assert hidden == "postgres://user:***@host/db%20one"
+
+
+def test_airflows_own_command_line_takes_every_command():
+    [group] = cli.airflow_commands()
+    assert [each.name for each in group.subcommands] == [each.name for each in cli.COMMANDS]

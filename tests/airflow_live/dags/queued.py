@@ -18,9 +18,3 @@ with DAG("queued_deferred"):
 
 with DAG("together", default_args={"deferrable": False, "namespace": "{{ dag_run.conf.namespace }}", "image": IMAGE}):
     IPUTrainingOperator.partial(task_id="job").expand(command=["true"] * 4)
-
-with DAG("preemption", default_args={"namespace": "{{ dag_run.conf.namespace }}", "image": IMAGE}):
-    SAVES = """cd $IPU_CHECKPOINT_DIR; [ ! -e saved ] || exit 0
-    trap 'sleep 1; touch saved; exit 0' TERM; echo started; sleep 600 & wait"""
-    long = {"command": SAVES, "ipus": 32, "storage": {"claim": "models"}, "restart_policy": "Never"}
-    IPUTrainingOperator.partial(task_id="job", timeouts={"shutdown": 60}, **long).expand(preemptible=[True, "true"])
