@@ -41,9 +41,10 @@ LAST_READ_SECONDS = 15
 UNREAD_SECONDS = 10
 # The longest that a flood of lines may hold the event loop.
 TIME_SLICE = 0.005
-# A pod that has ended holds its devices until its log has been read. After so long, only its marks and its end are.
+# A pod that has ended holds its devices until its log has been read. After so long, only its marks and its ends are.
 SKIM_AFTER_SECONDS = 3
-WHOLE_END_BYTES = 64 * 1024
+# As much as a transcript keeps of each end, and its timestamps.
+WHOLE_END_BYTES = 1536 * 1024
 # A bar that ends its lines is shown this often.
 BAR_SECONDS = 30
 
@@ -70,7 +71,7 @@ class PodLog:
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._from_start = not pod.cursor.stamp and not pod.log_read
         self._reader = LogReader(pod.cursor)
-        self._chunks = 0
+        self._bytes_read = 0
         self._task: asyncio.Task[None] | None = None
         self._warned = False
         self._ranks = RankLines()
@@ -112,13 +113,13 @@ class PodLog:
 
     async def finish(self) -> None:
         """Reads what is left of the log of a pod that has ended, or that is no longer waited for."""
-        chunks = -1
+        bytes_read = -1
         # A rule may match any line.
         if self._pod.ended and self._log.may_skim and not (self._monitor and self._monitor.has_rules):
             self._skim_from = time.monotonic() + SKIM_AFTER_SECONDS
         # A server that has traffic never falls quiet.
-        while self._pod.ended and self._task and not self._task.done() and chunks != self._chunks:
-            chunks = self._chunks
+        while self._pod.ended and self._task and not self._task.done() and bytes_read != self._bytes_read:
+            bytes_read = self._bytes_read
             await asyncio.wait([self._task], timeout=1)
         await self.stop()
         try:
@@ -138,9 +139,7 @@ class PodLog:
             self._take_line(line)
         self._pod.logged_result = self._result
         if self._lines_skipped and self._show:
-            self._log.say(
-                f"Warning: {self._lines_skipped:,} lines of pod {self._pod.name} are left out, to free its devices"
-            )
+            self._log.say(f"[{self._lines_skipped:,} lines of pod {self._pod.name} are left out, to free its devices]")
         if self._must_rescan and self._pod.succeeded:
             await self._rescan()
         self._pod.log_read = True
@@ -209,14 +208,17 @@ class PodLog:
 
     async def _skimmed(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         held = deque[bytes]()
+        held_bytes = 0
         async for chunk in chunks:
-            self._chunks += 1
-            if time.monotonic() < self._skim_from:
+            self._bytes_read += len(chunk)
+            if time.monotonic() < self._skim_from or self._bytes_read < WHOLE_END_BYTES:
                 yield chunk
                 continue
             held.append(chunk)
-            while sum(map(len, held)) - len(held[0]) >= WHOLE_END_BYTES:
+            held_bytes += len(chunk)
+            while held_bytes - len(held[0]) >= WHOLE_END_BYTES:
                 oldest = held.popleft()
+                held_bytes -= len(oldest)
                 kept, skipped = (oldest, 0) if self._ranks.holds_a_result else self._reader.skim(oldest)
                 self._lines_skipped += skipped
                 yield kept
