@@ -230,12 +230,13 @@ class _Namespace:
             since = self._orphans[sighting] = earlier.get(sighting, now)
             if since < now - finding.must_last and time.monotonic() < now + DELETING_SECONDS:
                 done = await reaper.act_on(finding)
-                usage_records.record(self._sweeper.variables, done.usage)
                 if done.is_deleted:
                     log.info("%s", done.line())
                     self._sweeper.on_reaped(1)
                 elif done.refusal:
                     left.append(replace(done, refusal=done.refusal[:300]).line())
+                # Last, so that a deletion is logged even if the database is down.
+                usage_records.record(self._sweeper.variables, done.usage)
         return left
 
     def _doubt_about(self, finding: Finding, database: DatabaseRecord) -> str | None:

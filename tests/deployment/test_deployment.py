@@ -161,7 +161,8 @@ def test_71_the_api_servers_own_role_sweeps_the_job_of_a_killed_worker(airflow):
     pid = run.task("job")["pid"]
     next(each for each in family(psutil.Process(airflow.processes["worker"].pid)) if each.pid == pid).kill()
     assert (run.wait(), all_free(airflow, 120)) == ("failed", True)
-    assert "Deleted IPUJob training/job-" in (airflow.home / "api-server.log").read_text()
+    server_log = airflow.home / "api-server.log"
+    wait_for(lambda: "Deleted IPUJob training/job-" in server_log.read_text(), "the sweep's line in its log", every=1)
 
 
 def test_47_a_task_that_defers_twice(airflow, tmp_path):
