@@ -189,12 +189,19 @@ class _Namespace:
             return await lease.note_rival(cluster)
         place = JobRef(conn_id=self.used.conn_id, namespace=self.used.namespace)
         reaper = Reaper(cluster, place, self._installation, sweeper.look_up)
-        # A namespace gets its Lease with its first job.
-        if lease.state is None and not await reaper.inspect():
+        has_moved = database.address != sweeper.address
+        try:
+            # Even with no job here, or a copy of the database could be the first to take it.
+            holds_lease = await lease.claim(
+                cluster, sweeper.variables, sweeper.every, MOVED_SECONDS if has_moved else 0
+            )
+        except ApiError as error:
+            if not error.no_such_object:
+                raise
+            # The namespace has been deleted, with all its jobs.
             await self._count_usage(reaper, [])
             return await self._conclude(cluster, found=0, left=[])
-        has_moved = database.address != sweeper.address
-        if not await lease.claim(cluster, sweeper.variables, sweeper.every, MOVED_SECONDS if has_moved else 0):
+        if not holds_lease:
             if has_moved:
                 self._report_problem(
                     "Airflow's database has a new address, so it may be a copy. Sweeps begin within an hour, unless "

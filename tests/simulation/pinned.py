@@ -24,6 +24,21 @@ PINNED = {
         **TWO_VERSIONS, faults_at_points={"worker.*: PATCH services/model": "freeze for long"}
     ),
     "resume during an outage": Scenario(faults_at_points={"trigger.*: GET pods/.*/log": "cut the API server"}),
+    "raise during an outage": Scenario(
+        runs=3, faults_at_times={55.84: "cut Airflow", 80.68: "cut the API server"}, priorities=(None, 0, 10)
+    ),
+    "sweep only once there is a job": Scenario(
+        seed=6740,
+        purpose="fall back",
+        fates=(("rejected", "crash"),),
+        faults_at_points={"trigger.*: set variable airflow_ipu_outcome.*$": "copy the database"},
+    ),
+    "blame the program for a removed pod": Scenario(
+        fates=(("ok, removed at once",), ()),
+        readings=Readings(injects_sidecar=True),
+        policy="ExitCode",
+        hog_seconds=200,
+    ),
     "stop for a drain": Scenario(mode="pooled", faults_at_points={WORKER_FOLLOWS: "drain"}),
     "believe Completed": Scenario(
         fates=(("deleted",),), faults_at_times={42: "expire the events"}, trigger_delays=(120,), work_seconds=20

@@ -32,7 +32,18 @@ FAULTS = {
         "leak", {"if is_published and in_service not in (None, finding.job.name):": "if False:"}
     ),
     "switch to a deleted job": Fault("leak", {"await services.rule_out(cluster, job, service, retry_for)": "pass"}),
-    "resume during an outage": Fault("no recovery", {"await health.await_api(self.log.say)": "pass"}),
+    "sweep only once there is a job": Fault(
+        "waste: a copy", {"holds_lease = await": "holds_lease = (lease.state or await reaper.inspect()) and await"}
+    ),
+    "resume during an outage": Fault(
+        "no recovery", {"await health.await_api(self.log.say)\n        return event": "return event"}
+    ),
+    "raise during an outage": Fault(
+        "no recovery", {"await health.await_api(self.log.say)\n            raise": "raise"}
+    ),
+    "blame the program for a removed pod": Fault(
+        "no recovery", {"if any(pod.succeeded and pod.gone for pod in instances.latest):": "if False:"}
+    ),
     "stop for a drain": Fault(
         "no recovery", {"may_defer = self.deferring is not Deferring.NEVER": "may_defer = False"}
     ),

@@ -46,11 +46,21 @@ class Preemptions:
             key=lambda each: each.rank,
             default=None,
         )
-        could_start = first and first.state == "waiting" and self._room_for(first, tickets, jobs) >= size(first)
+        room = first and self._room_for(first, tickets, jobs) - self._held_by_ended_jobs()
+        could_start = first and first.state == "waiting" and room >= size(first)
         names = [first.request.job] if could_start and self.world.scenario.trigger_delays == (1,) else []
         self._could_start_since = {name: self._could_start_since.get(name, time.time()) for name in names}
         self._needed_until |= dict.fromkeys(self._needed_now, time.time())
         self._needed_now = {each.job_uid for each in tickets if self._is_in_the_way(each, tickets, jobs)}
+
+    def _held_by_ended_jobs(self):
+        """Nothing is left to stop. Their tasks wait a while for a restart, and then delete them."""
+        ended = {
+            raw["metadata"]["uid"]
+            for raw in self.world.api.objects["ipujobs"].values()
+            if raw.get("status", {}).get("completionTime") and "deletionTimestamp" not in raw["metadata"]
+        }
+        return sum(ipus for (uid, _), (_, ipus) in self.world.cluster.pool._partitions.items() if uid in ended)
 
     def _is_in_the_way(self, victim, tickets, jobs):
         if not (victim.request.is_preemptible and victim.job_uid in jobs):

@@ -222,6 +222,9 @@ def _after_failure(instances: Instances, history: History, wait: RunWait, now: f
     elif job.ended and not instances.running and (history.admitted_at or job.has_run):
         message = f"{wait.job} is {job.status_text} ({job.message}), and no pod is left to say why."
         cause = Failure(code="job_failed", reason=job.status_text, message=message)
+        # While a sidecar runs, a controller may take the removal of a pod that has finished for a failure.
+        if any(pod.succeeded and pod.gone for pod in instances.latest):
+            cause.action = "restart"
         failed_at = history.status_since
         restart = job.kind.expected_restart(job, 1, None, True)
         new_pods = []

@@ -45,10 +45,15 @@ class Deferral:
     async def run_until_resumable(
         self, clusters: Clusters, health: HealthWatch, deferred_at: float, heartbeats: int
     ) -> Event:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(health.await_scheduler(deferred_at, heartbeats))
-            event = await self.run(clusters)
-            await self.log.drain()
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(health.await_scheduler(deferred_at, heartbeats))
+                event = await self.run(clusters)
+                await self.log.drain()
+        except Exception:
+            # Airflow also resumes a task whose trigger has raised.
+            await health.await_api(self.log.say)
+            raise
         await health.await_api(self.log.say)
         return event
 
