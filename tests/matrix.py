@@ -18,8 +18,6 @@ UV = Path(sys.executable).with_name("uv")
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airflow-providers-cncf-kubernetes"]
 # Older versions of Airflow do not start with today's releases of these, which they allow.
 CAPS = {"floors": ["cryptography<47"], "3.1": ["cryptography<47"], "3.2": ["fastapi<0.137", "cadwyn<7.1"]}
-# Naming a beta lets the installer take it, and later the release.
-BETAS = {"3.4": ["apache-airflow>=3.4.0b1", "apache-airflow-core>=3.4.0b1", "apache-airflow-task-sdk>=1.4.0b1"]}
 
 
 def oldest_image_python():
@@ -32,7 +30,7 @@ def passes(version, short):
         each.replace(">=", "==")
         for each in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     ]
-    pins = floors if version == "floors" else [f"apache-airflow=={version}.*", *BETAS.get(version, ())]
+    pins = floors if version == "floors" else [f"apache-airflow=={version}.*"]
     pins += CAPS.get(version, [])
     subprocess.run(
         [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, python.parents[1]], check=True

@@ -55,6 +55,7 @@ def stats() -> Any:
     if VERSION >= (3, 2):
         from airflow.sdk.observability import stats as module
 
+        _ = internals.serde  # Its import starts the stats, which nothing else does for our command line.
         return module if VERSION >= (3, 3) else module.Stats
     from airflow.stats import Stats
 

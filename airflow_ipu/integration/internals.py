@@ -53,6 +53,7 @@ PLACES = {
     "get_user": "airflow.api_fastapi.core_api.security:get_user",
     "requires_access_dag": "airflow.api_fastapi.core_api.security:requires_access_dag",
 }
+PLACES_FROM_3_2 = {"serde": "airflow.sdk.serde"}
 PLACES_FROM_3_3 = {
     "TaskState": "airflow.models.task_state_store:TaskStateStoreModel",
     "NEVER_EXPIRE": "airflow.sdk.execution_time.context:NEVER_EXPIRE",
@@ -61,7 +62,7 @@ PLACES_FROM_3_4 = {"public_map_index": "airflow.models.task_coordinates:public_m
 
 
 def __getattr__(name: str) -> Any:
-    if not (place := (PLACES | PLACES_FROM_3_3 | PLACES_FROM_3_4).get(name)):
+    if not (place := (PLACES | PLACES_FROM_3_2 | PLACES_FROM_3_3 | PLACES_FROM_3_4).get(name)):
         raise AttributeError(name)
     return pkgutil.resolve_name(place)
 

@@ -12,7 +12,8 @@ from airflow_ipu import IPUTrainingOperator
 from airflow_ipu.integration import compat, internals
 from tests.support import ROOT
 
-PLACES = internals.PLACES | (internals.PLACES_FROM_3_3 if compat.VERSION >= (3, 3) else {})
+PLACES = internals.PLACES | (internals.PLACES_FROM_3_2 if compat.VERSION >= (3, 2) else {})
+PLACES |= internals.PLACES_FROM_3_3 if compat.VERSION >= (3, 3) else {}
 PLACES |= internals.PLACES_FROM_3_4 if compat.VERSION >= (3, 4) else {}
 # What Airflow documents for providers, plugins and auth managers.
 PUBLIC = {
