@@ -2,6 +2,7 @@ import atexit
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support import CRD, FAST, ROOT
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-ipu-tests-")
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT / "tests/site"), os.environ.get("PYTHONPATH"))))
+# A shell starts a background job with SIGINT ignored, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["airflow_ipu.testing"]
 
