@@ -112,6 +112,15 @@ class Instances(list[Instance]):
         is_launcher = pod.worker is None
         return [pods for instance in self for role, pods in instance.roles.items() if (role is None) == is_launcher]
 
+    def latest_at_end_of(self, ended: PodRun) -> list[PodRun]:
+        """Without those that have replaced them since."""
+
+        def was_there(pod: PodRun) -> bool:
+            return pod.created_at < (ended.ended_at or math.inf) or pod.created_at <= ended.created_at
+
+        roles = (list(filter(was_there, pods)) for instance in self for pods in instance.roles.values())
+        return [pods[-1] for pods in roles if pods]
+
     def of(self, pod: PodRun) -> Instance:
         return next(instance for instance in self if any(pod is each for each in instance.latest))
 

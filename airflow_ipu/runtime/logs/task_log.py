@@ -63,7 +63,9 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
         once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
     for pod in sorted(history.pods.values(), key=lambda pod: pod.decides):
         is_alone = pod.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
-        if pod.cause and not (pod.preempted or history.gave_way) and (is_alone or _is_at_fault(pod, instances)):
+        if not pod.cause or pod.preempted or history.gave_way or pod.uid in history.told:
+            continue
+        if not _follows_an_untold_end(pod, history) if is_alone else _is_at_fault(pod, instances):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
     # An earlier attempt's end is told first, once its log has been read.
@@ -90,5 +92,13 @@ def _awaits_diagnosis(pod: PodRun) -> bool:
 
 def _is_at_fault(worker: PodRun, instances: Instances) -> bool:
     """An instance's other workers are stopped with every restart, which is no news."""
-    ended = [pod for pod in instances.latest if pod.ended and (pod.instance == worker.instance or not pod.succeeded)]
+    peers = instances.latest_at_end_of(worker)
+    ended = [pod for pod in peers if pod.ended and (pod.instance == worker.instance or not pod.succeeded)]
     return bool(ended) and first_to_fail(ended) is worker
+
+
+def _follows_an_untold_end(launcher: PodRun, history: History) -> bool:
+    """A worker that brought its launcher down is told of first, though it may take longer to stop."""
+    workers = (pod for pod in history.pods.values() if pod.instance == launcher.instance and not pod.decides)
+    untold = (pod for pod in workers if (pod.ended or pod.cut_short) and not (pod.cause or pod.preempted))
+    return any(first_to_fail([launcher, worker]) is worker for worker in untold)
