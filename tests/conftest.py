@@ -14,8 +14,10 @@ from tests.support import CRD, FAST, ROOT
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-ipu-tests-")
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT / "tests/site"), os.environ.get("PYTHONPATH"))))
-# A shell starts a background job with SIGINT ignored, and the programs that the tests interrupt would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+# In the background or under nohup these are ignored. The tests' programs would inherit that, but not a handler.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 pytest_plugins = ["airflow_ipu.testing"]
 
