@@ -20,9 +20,10 @@ from airflow_ipu.testing import LocalAirflow, Sandbox, wait_for
 from benchmarks.population import Population
 from benchmarks.scale import requests
 from tests.servers import postgres
-from tests.support import CRD, apply, manifest
+from tests.support import CRD, XCOM_TABLE, apply, manifest
 
 WAITING, PRINTING = 1000, 200
+COUNT_XCOMS = f"select count(*) from {XCOM_TABLE}"
 SETTLE_SECONDS, MEASURED_SECONDS = 15, 60
 # Ten a second, for longer than the measurement.
 LINES = 900
@@ -47,7 +48,7 @@ class Triggerer:
         )
         connection = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(cluster_home / "kubeconfig")}}
         airflow.env["AIRFLOW_CONN_KUBERNETES_DEFAULT"] = json.dumps(connection)
-        self.xcoms = self.ask("select count(*) from xcom")
+        self.xcoms = self.ask(COUNT_XCOMS)
         airflow.run("benchmarks.defer", run.run_id, kind, namespace, output)
         airflow.start("triggerer", self.name)
 
@@ -57,9 +58,7 @@ class Triggerer:
     def await_triggers(self, count):
         wait_for(lambda: len(self.log_files()) >= count, "the triggers to start", 900, every=2)
         if self.name.startswith("ours"):
-            wait_for(
-                lambda: self.ask("select count(*) from xcom") >= self.xcoms + count, "their first saves", 900, every=2
-            )
+            wait_for(lambda: self.ask(COUNT_XCOMS) >= self.xcoms + count, "their first saves", 900, every=2)
         time.sleep(SETTLE_SECONDS)
 
     def log_files(self):

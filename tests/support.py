@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.administrator import list_objects
 
@@ -21,6 +22,7 @@ needs_contract = pytest.mark.skipif(
 needs_dag_test = pytest.mark.skipif(
     version("apache-airflow").startswith("3.2."), reason="In 3.2, dag.test() races its own API server, with any DAG"
 )
+XCOM_TABLE = "xcom_v2" if Version(version("apache-airflow")) >= Version("3.4") else "xcom"
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = [

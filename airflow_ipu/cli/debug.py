@@ -13,7 +13,7 @@ from datetime import timedelta
 from airflow_ipu.admin.debug import debug_job, hold, running
 from airflow_ipu.cli import CommandFailed
 from airflow_ipu.cli.access import database_errors, on_cluster
-from airflow_ipu.integration import database
+from airflow_ipu.integration import database, xcoms
 from airflow_ipu.kinds.base import Json
 from airflow_ipu.lifecycle.logs.output import as_text
 from airflow_ipu.lifecycle.records.ledger import Ledger
@@ -78,7 +78,7 @@ def _last_submission(place: TaskKey) -> tuple[Ledger, Json]:
     if place not in tasks:
         hint = " Give one of its indexes with --map-index." * bool(tasks)
         raise CommandFailed(f"There is no such instance of the task {task_id} in the run {run_id} of {dag_id}.{hint}")
-    saved = database.xcoms(place, [LEDGER_XCOM, MANIFESTS_XCOM])
+    saved = xcoms.of_last_try(place, [LEDGER_XCOM, MANIFESTS_XCOM])
     if LEDGER_XCOM in saved and MANIFESTS_XCOM in saved:
         ledger = Ledger.model_validate_json(saved[LEDGER_XCOM])
         for manifest in reversed(Manifests.model_validate_json(saved[MANIFESTS_XCOM]).tries.values()):

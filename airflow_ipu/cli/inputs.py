@@ -76,10 +76,10 @@ class XComs:
         if task_id in self.given:
             return self._given(task_id, key)
         if self.past_run_id:
-            from airflow_ipu.integration import database
+            from airflow_ipu.integration import database, xcoms
 
             past = (self.task.dag_id, self.past_run_id, task_id)
-            found = database.xcom_by_index(*past, key)
+            found = xcoms.by_index(*past, key)
             states = {facts.state for facts in database.task_facts([TaskKey(*past, -1)]).values()}
             if found or (key == RETURN_VALUE and states and states <= {"success", "skipped"}):
                 return found

@@ -11,6 +11,8 @@ from airflow_ipu.integration import internals
 VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2])
 HAS_TRIGGER_ON_KILL = HAS_STATE_STORES = VERSION >= (3, 3)
 STATE_OUTLIVES_A_CLEAR = VERSION == (3, 3)
+# The XComs of an earlier try then stay with its row, which a query sees only with `include_all_attempts`.
+HAS_A_ROW_FOR_EACH_TRY = VERSION >= (3, 4)
 # runtime/task/health.py says why.
 HEARTBEATS_BEFORE_RESUMING = 2 if VERSION < (3, 4) else 0
 # Whether max_active_tis_per_dag and max_active_tis_per_dagrun count deferred tasks. max_active_tasks never does.
@@ -108,3 +110,8 @@ def state_index_column() -> Any:
     """The map index of a row in the task state store."""
     state = internals.TaskState
     return state.map_index if VERSION < (3, 4) else state.region_index
+
+
+def stored_xcom_models() -> list[Any]:
+    """From 3.4, XComModel only reads two other tables."""
+    return [internals.XComModel] if VERSION < (3, 4) else [internals.XComModelV1, internals.XComModelV2]

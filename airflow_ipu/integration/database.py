@@ -5,25 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Text, cast, delete, or_, select, update
+from sqlalchemy import delete, or_, select, update
 from sqlalchemy.engine import make_url
 from sqlalchemy.exc import IntegrityError
 
 from airflow_ipu.integration import compat, internals
-from airflow_ipu.integration.internals import DagRun, Pool, TaskInstance, XComModel, create_session
+from airflow_ipu.integration.internals import DagRun, Pool, TaskInstance, create_session
 from airflow_ipu.integration.store import description_of, is_own_record
 from airflow_ipu.lifecycle.task.ownership import ENDED, TaskFacts
 from airflow_ipu.runtime.records.store import STATE_KEYS
 from airflow_ipu.spec.naming import TaskKey, TaskRef, digest
 
 
+def place_columns() -> tuple[Any, ...]:
+    return TaskInstance.dag_id, TaskInstance.run_id, TaskInstance.task_id, compat.map_index_column()
+
+
 def task_facts(places: Collection[TaskKey]) -> dict[TaskKey, TaskFacts]:
     ti, facts = TaskInstance, dict[TaskKey, TaskFacts]()
-    columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column())
+    columns = place_columns()
     query = select(*columns, ti.state, DagRun.state, ti.max_tries, ti.try_number).join(ti.dag_run)
     for index, column in enumerate(columns[:3]):
         query = query.where(column.in_({place[index] for place in places}))
@@ -47,64 +51,11 @@ def look_up(tasks: Collection[TaskRef]) -> dict[TaskKey, TaskFacts]:
     return task_facts({task.key for task in tasks})
 
 
-def _is_xcom(place: TaskKey, keys: Collection[str]) -> list[Any]:
-    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
-    return [XComModel.key.in_(keys), *(column == value for column, value in zip(columns, place, strict=True))]
-
-
-def xcoms(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
-    with create_session() as session:
-        return {row.key: _value_of(row) for row in session.scalars(select(XComModel).where(*_is_xcom(place, keys)))}
-
-
-def xcom_by_index(dag_id: str, run_id: str, task_id: str, key: str) -> dict[int, Any]:
-    wanted = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "key": key}
-    with create_session() as session:
-        return {row.map_index: _value_of(row) for row in session.scalars(select(XComModel).filter_by(**wanted))}
-
-
 def inputs_of_run(dag_id: str, run_id: str) -> dict[str, Any] | None:
     columns = (DagRun.conf, DagRun.logical_date, DagRun.data_interval_start, DagRun.data_interval_end, DagRun.run_after)
     with create_session() as session:
         row = session.execute(select(*columns).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id)).first()
     return dict(row._mapping) if row else None
-
-
-def own_xcoms(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
-    """One of the provider's own XComs, of many task instances."""
-    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index)
-    wanted = set(tasks)
-    matches = [column.in_({task[index] for task in wanted}) for index, column in enumerate(columns)]
-    return {task: text for task, text in _own_xcoms(key, *matches) if task in wanted}
-
-
-def own_xcoms_of_run(key: str, dag_id: str, run_id: str, containing: str) -> dict[TaskKey, str]:
-    has_text = cast(XComModel.value, Text).contains(containing, autoescape=True)
-    return dict(_own_xcoms(key, XComModel.dag_id == dag_id, XComModel.run_id == run_id, has_text))
-
-
-def each_xcom(key: str, until: datetime) -> Iterator[tuple[TaskKey, str]]:
-    return _own_xcoms(key, XComModel.timestamp <= until)
-
-
-def _own_xcoms(key: str, *matches: Any) -> Iterator[tuple[TaskKey, str]]:
-    columns = (XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index, XComModel.value)
-    query = select(*columns).where(XComModel.key == key, *matches).execution_options(yield_per=1000)
-    with create_session() as session:
-        for *task, value in session.execute(query):
-            if is_own_record(value):
-                yield TaskKey(*task), value
-
-
-def has_xcoms(key: str) -> bool:
-    with create_session() as session:
-        return session.scalars(select(XComModel.key).where(XComModel.key == key).limit(1)).first() is not None
-
-
-def delete_xcoms(key: str, until: datetime) -> None:
-    rows = delete(XComModel).where(XComModel.key == key, XComModel.timestamp <= until)
-    with create_session() as session:
-        session.execute(rows.execution_options(synchronize_session=False))
 
 
 def delete_variables(keys: Sequence[str]) -> None:
@@ -114,21 +65,14 @@ def delete_variables(keys: Sequence[str]) -> None:
             session.execute(delete(table).where(table.c.key.in_(keys[start : start + 500])))
 
 
+def is_task(place: TaskKey) -> list[Any]:
+    return [column == value for column, value in zip(place_columns(), place, strict=True)]
+
+
 def ended_at(place: TaskKey) -> float | None:
-    ti = TaskInstance
-    columns = (ti.dag_id, ti.run_id, ti.task_id, compat.map_index_column())
-    query = select(ti.end_date).where(*(column == value for column, value in zip(columns, place, strict=True)))
+    query = select(TaskInstance.end_date).where(*is_task(place)).execution_options(include_all_attempts=True)
     with create_session() as session:
         return max((end.timestamp() for end in session.scalars(query) if end), default=None)
-
-
-def has_xcom(place: TaskKey, key: str) -> bool:
-    with create_session() as session:
-        return session.scalars(select(XComModel.key).where(*_is_xcom(place, [key]))).first() is not None
-
-
-def _value_of(row: Any) -> Any:
-    return row.value if is_own_record(row.value) else internals.XCom.deserialize_value(row)
 
 
 def task_state(place: TaskKey, key: str) -> str | None:

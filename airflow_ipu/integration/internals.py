@@ -58,7 +58,11 @@ PLACES_FROM_3_3 = {
     "TaskState": "airflow.models.task_state_store:TaskStateStoreModel",
     "NEVER_EXPIRE": "airflow.sdk.execution_time.context:NEVER_EXPIRE",
 }
-PLACES_FROM_3_4 = {"public_map_index": "airflow.models.task_coordinates:public_map_index_expression"}
+PLACES_FROM_3_4 = {
+    "public_map_index": "airflow.models.task_coordinates:public_map_index_expression",
+    "XComModelV1": "airflow.models.xcom:XComModelV1",
+    "XComModelV2": "airflow.models.xcom:XComModelV2",
+}
 
 
 def __getattr__(name: str) -> Any:

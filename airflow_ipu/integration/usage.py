@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 
 from airflow_ipu.admin import usage_records
-from airflow_ipu.integration import database
+from airflow_ipu.integration import database, xcoms
 from airflow_ipu.lifecycle.records import older_formats
 from airflow_ipu.lifecycle.records.stored import read
 from airflow_ipu.lifecycle.records.usage import JobUsage
@@ -58,9 +58,9 @@ def _in_days(since: float) -> Iterator[Counted]:
 def fold() -> None:
     now = datetime.now(UTC)
     older_keys = VARIABLES.keys(older_formats.USAGE_PREFIX)
-    if older_keys or database.has_xcoms(older_formats.USAGE_XCOM):
+    if older_keys or xcoms.any_has(older_formats.USAGE_XCOM):
         usage_records.add_to_days(VARIABLES, _of_version_1_1(now))
-        database.delete_xcoms(older_formats.USAGE_XCOM, until=now)
+        xcoms.delete_all(older_formats.USAGE_XCOM, until=now)
         database.delete_variables(older_keys)
     usage_records.fold(VARIABLES)
 
@@ -69,7 +69,7 @@ def _of_version_1_1(until: datetime) -> Iterator[Counted]:
     for text in VARIABLES.values(older_formats.USAGE_PREFIX).values():
         yield from counted(older_formats.usage_in(text))
     cut_off = {}
-    for task, text in database.each_xcom(older_formats.USAGE_XCOM, until):
+    for task, text in xcoms.each_own(older_formats.USAGE_XCOM, until):
         samples = older_formats.usage_in(text)
         if all(sample.times and sample.is_released for sample in samples):
             yield from counted(samples)
@@ -79,6 +79,6 @@ def _of_version_1_1(until: datetime) -> Iterator[Counted]:
     in_order = list(cut_off)
     for start in range(0, len(in_order), 500):
         tasks = in_order[start : start + 500]
-        histories = database.own_xcoms(HISTORY_XCOM, tasks)
+        histories = xcoms.own(HISTORY_XCOM, tasks)
         for task in tasks:
             yield from counted([*cut_off[task], *older_formats.usage_in(histories.get(task, ""))])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_ipu.admin.overview import Row, credit_partitions_in_making, describe, describe_ticket
-from airflow_ipu.integration import database, settings
+from airflow_ipu.integration import database, settings, xcoms
 from airflow_ipu.kinds import IPU_JOB, KINDS, POD
 from airflow_ipu.kinds.base import JobStatus, PodStatus
 from airflow_ipu.kinds.kueue import WORKLOAD
@@ -208,7 +208,7 @@ def _rows(jobs: list[tuple[JobStatus, list[PodStatus]]], queued: list[Place]) ->
         return facts.get(owner.key)
 
     rows = [describe(job, pods, owners[job.uid], look_up, now) for job, pods in jobs]
-    texts = database.own_xcoms(PROGRESS_XCOM, tasks).values() if tasks else ()
+    texts = xcoms.own(PROGRESS_XCOM, tasks).values() if tasks else ()
     summaries = {summary.uid: summary for summary in map(ProgressSummary.model_validate_json, texts)}
     for row, (job, _) in zip(rows, jobs, strict=True):
         if (summary := summaries.get(job.uid)) and row.state == "running":

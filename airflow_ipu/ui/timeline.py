@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from airflow_ipu.integration import database, usage
+from airflow_ipu.integration import database, usage, xcoms
 from airflow_ipu.lifecycle.job.history import History, ProgressSummary
 from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Point, Values
 from airflow_ipu.lifecycle.records.ledger import Ledger
@@ -93,7 +93,7 @@ class Saved:
 def saved_for(place: TaskKey) -> Saved | None:
     saved = _saved_for(place)
     if saved and saved.ledger and saved.job and saved.job.uid and _is_detached(saved.ledger):
-        others = database.own_xcoms_of_run(LEDGER_XCOM, place.dag_id, place.run_id, saved.job.uid).keys() - {place}
+        others = xcoms.own_of_run(LEDGER_XCOM, place.dag_id, place.run_id, saved.job.uid).keys() - {place}
         saved.sensor = _saved_for(min(others)) if others else None
     return saved
 
@@ -107,7 +107,7 @@ def _is_detached(ledger: Ledger) -> bool:
 def _saved_for(place: TaskKey) -> Saved | None:
     if (task := database.task_facts([place]).get(place)) is None:
         return None
-    saved = database.xcoms(place, [LEDGER_XCOM, HISTORY_XCOM])
+    saved = xcoms.of_last_try(place, [LEDGER_XCOM, HISTORY_XCOM])
     if LEDGER_XCOM not in saved:
         return Saved(place, task.state, None, History(), _job_returned(place))
     return saved_from(place, task, saved[LEDGER_XCOM], saved.get(HISTORY_XCOM))
@@ -128,7 +128,7 @@ def saved_from(place: TaskKey, task: TaskFacts, ledger_text: str, history_text: 
 
 def _job_returned(place: TaskKey) -> JobRef | None:
     """By a task that acts on another's job, and so keeps no ledger."""
-    returned = database.xcoms(place, ["kubernetes_conn_id", "namespace", "name", "uid"])
+    returned = xcoms.of_last_try(place, ["kubernetes_conn_id", "namespace", "name", "uid"])
     if len(returned) < 4 or not all(isinstance(value, str) for value in returned.values()):
         return None
     return JobRef(conn_id=returned.pop("kubernetes_conn_id"), **returned)
@@ -156,7 +156,7 @@ def timeline(saved: Saved, in_cluster: list[JobUsage] | None) -> Timeline:
     shown.is_earlier_run = saved.is_earlier_run
     shown.ipu_seconds_before_clear = ledger.ipu_seconds_before_clear
     shown.code = ledger.submitted.code.version if ledger.submitted and ledger.submitted.code else None
-    shown.has_manifests = database.has_xcom(saved.place, MANIFESTS_XCOM)
+    shown.has_manifests = xcoms.last_try_has(saved.place, MANIFESTS_XCOM)
     return shown
 
 
@@ -203,7 +203,7 @@ def _add_outcome(shown: Timeline, saved: Saved, ledger: Ledger) -> None:
     if shown.failed_shards and shown.progress.total:
         shown.progress.step = shown.progress.total - shown.failed_shards
     shown.url = ledger.url if shown.job_state != "gone" else None
-    returned = database.xcoms(saved.place, ["result", "return_value"])
+    returned = xcoms.of_last_try(saved.place, ["result", "return_value"])
     result = returned.get("result", returned.get("return_value"))
     # A task whose job reported nothing returns only facts about that job.
     if result is not None and not _is_only_facts(result, saved.job) and not saved.is_earlier_run:
@@ -246,7 +246,7 @@ def _add_usage(shown: Timeline, saved: Saved, ledger: Ledger, in_cluster: list[J
 
 def manifests(place: TaskKey) -> str | None:
     """What each try submitted, as YAML, the newest first."""
-    if not (saved := database.xcoms(place, [MANIFESTS_XCOM])):
+    if not (saved := xcoms.of_last_try(place, [MANIFESTS_XCOM])):
         return None
     tries = sorted(Manifests.model_validate_json(saved[MANIFESTS_XCOM]).tries.items(), reverse=True)
     return "---\n".join(f"# Try {number}\n{as_yaml(manifest, allow_unicode=True)}" for number, manifest in tries)

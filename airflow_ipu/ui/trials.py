@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from airflow_ipu.integration import database, usage
+from airflow_ipu.integration import database, usage, xcoms
 from airflow_ipu.lifecycle.progress.metrics import STEP, TOTAL, Metrics, Values
 from airflow_ipu.lifecycle.records.arguments import ARGUMENTS_XCOM, Arguments
 from airflow_ipu.lifecycle.records.ledger import Ledger
@@ -39,14 +39,14 @@ class Trials:
 
 def trials(dag_id: str, run_id: str, task_id: str, metric: str) -> Trials:
     tasks = dict(sorted(database.facts_of_siblings(TaskKey(dag_id, run_id, task_id, -1)).items()))
-    ledgers = database.own_xcoms(LEDGER_XCOM, tasks)
+    ledgers = xcoms.own(LEDGER_XCOM, tasks)
     # A history is large, and says nothing more once its job is in the ledger.
-    histories = database.own_xcoms(HISTORY_XCOM, [task for task in ledgers if _is_unconcluded(ledgers[task])])
+    histories = xcoms.own(HISTORY_XCOM, [task for task in ledgers if _is_unconcluded(ledgers[task])])
     every = (saved_from(task, tasks[task], text, histories.get(task)) for task, text in ledgers.items())
     saved = {each.place: each for each in every if not each.is_earlier_run}
     metrics = {task: _metrics(each) for task, each in saved.items()}
     metric = metric or _first_choice(saved, metrics)
-    texts = database.own_xcoms(ARGUMENTS_XCOM, saved)
+    texts = xcoms.own(ARGUMENTS_XCOM, saved)
     arguments = differing({task: Arguments.model_validate_json(text).values for task, text in texts.items()})
     seconds = _device_seconds(saved)
     rows = []

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tarfile
-from importlib.metadata import version
 from urllib.request import urlopen
 
 import pytest
@@ -15,7 +14,7 @@ import pytest
 from airflow_ipu.integration import compat
 from airflow_ipu.testing import wait_for
 from tests.administrator import remove_jobs
-from tests.airflow_live.conftest import HERE
+from tests.airflow_live.conftest import HERE, timeline
 from tests.airflow_live.processes import component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
 
@@ -85,7 +84,6 @@ def test_80_tasks_that_start_together_with_no_installation_id_agree_on_one(scene
     assert {ledger["owner"]["installation"] for ledger in ledgers} == {airflow.api("GET", path)["value"]} != {before}
 
 
-@pytest.mark.skipif(version("apache-airflow") == "3.4.0b2", reason="Its scheduler crashes when a heartbeat times out")
 def test_32_a_worker_that_thaws_while_its_task_is_up_for_retry_leaves_the_job(scene, airflow):
     frozen = scene("slow_retry_blocking").started()
     processes = [runner := worker(airflow, frozen), runner.parent()]
@@ -97,8 +95,9 @@ def test_32_a_worker_that_thaws_while_its_task_is_up_for_retry_leaves_the_job(sc
     finally:
         signal_each(processes, signal.SIGCONT)
     wait_for(lambda: not runner.is_running(), "the worker to be stopped")
-    assert len(frozen.jobs) == 1
-    execute(airflow, "UPDATE task_instance SET end_date = ? WHERE run_id = ?", long_ago, this_run)
+    assert frozen.jobs == [timeline(frozen.run, "job")["name"]]
+    delay_ends = "retry_at" if compat.HAS_A_ROW_FOR_EACH_TRY else "end_date"
+    execute(airflow, f"UPDATE task_instance SET {delay_ends} = ? WHERE run_id = ?", long_ago, this_run)
     assert (frozen.started(2).release().ends(), frozen.runs, frozen.is_emptied()) == ("success", 1, True)
 
 
@@ -152,6 +151,7 @@ def test_35_each_iteration_of_a_loop_has_its_own_job_and_checkpoints(scene, ipu_
     assert [pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] for pod in pods] == ["0\n"] * 2
     listed = json.loads(looped.run.airflow.run("airflow_ipu", "jobs", "--json", "--namespace", looped.namespace))
     assert [(row["task_id"], row["kept"]) for row in listed] == [("again.job", True)] * 2
+    assert timeline(looped.run, "again.job")["name"] == max(listed, key=lambda row: row["created_at"])["name"]
     remove_jobs(ipu_sandbox, looped.namespace)
 
 

@@ -1,6 +1,5 @@
 """Pruning and the view of the trials, in a real Airflow and a real browser."""
 
-import json
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -9,7 +8,6 @@ import pytest
 from airflow_ipu.lifecycle.progress.pruning import Board
 from airflow_ipu.testing import wait_for
 from tests.airflow_live.conftest import get
-from tests.airflow_live.processes import execute
 from tests.airflow_live.test_examples import succeeded
 
 
@@ -68,18 +66,7 @@ def test_the_view_sorts_and_draws_200_trials(sweep, airflow, page):
     airflow.api("POST", "/pools", {"name": "closed", "slots": 0})
     many = airflow.trigger("many_trials")
     wait_for(lambda: many.task("trial", 199), "the task instances", every=1)
-    [(ledger,)] = execute(airflow, "SELECT value FROM xcom WHERE dag_id = 'trials' AND key = 'ipu_ledger' LIMIT 1")
-    ledger = json.loads(json.loads(ledger))
-    ledger["owner"]["max_tries"] = 0
-    for index in range(200):
-        values = {"ipu_ledger": ledger, "ipu_arguments": {"format": 1, "values": {"env.NAME": f"<b>{index}</b>"}}}
-        for key, value in values.items():
-            execute(
-                airflow,
-                "INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) "
-                "SELECT id, dag_id, run_id, 'trial', ?, ?, ?, run_after FROM dag_run WHERE dag_id = 'many_trials'",
-                *(index, key, json.dumps(json.dumps(value))),
-            )
+    airflow.run("tests.airflow_live.copy_trial", sweep.run.run_id, many.run_id)
     page.goto(f"{airflow.url}/ipu/trials?{urlencode(place | {'dag_id': 'many_trials', 'run_id': many.run_id})}")
     page.locator(".chart[data-curves='200']").wait_for()
     page.get_by_role("button", name="env.NAME").dblclick()

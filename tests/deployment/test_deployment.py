@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from airflow_ipu.sandbox.warden import family
 from airflow_ipu.testing import wait_for
 from tests.deployment.airflow import NAMESPACE
-from tests.support import CHROMIUM, QUIET, held, names
+from tests.support import CHROMIUM, QUIET, XCOM_TABLE, held, names
 
 TWO_ATTEMPTS = [f"line {attempt} {n}" for attempt in (0, 1) for n in range(1, 301)]
 
@@ -91,7 +91,7 @@ def test_56_sixteen_results_of_a_mebibyte(airflow):
     assert (run.wait(), [len(each) for each in airflow.xcom(run, "result")]) == ("success", [2**20 - 2] * 16)
 
     def large_rows():
-        query = """select key from xcom where length(value::text) > 65536
+        query = f"""select key from {XCOM_TABLE} where length(value::text) > 65536
             union all select key from task_state_store where length(value) > 65536
             union all select key from variable where length(val) > 65536
             union all select 'event' from task_instance where length(next_kwargs::text) > 65536"""

@@ -1,0 +1,89 @@
+"""The XComs in Airflow's database, for the API server and the command line. Tasks and triggers never import this."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Text, cast, delete, select
+
+from airflow_ipu.integration import compat, internals
+from airflow_ipu.integration.database import is_task, place_columns
+from airflow_ipu.integration.internals import TaskInstance, XComModel, create_session
+from airflow_ipu.integration.store import is_own_record
+from airflow_ipu.spec.naming import TaskKey
+
+
+def of_last_try(place: TaskKey, keys: Collection[str]) -> dict[str, Any]:
+    """Of the last that has started, also while the task waits for a retry or has been cleared."""
+    with create_session() as session:
+        return {row.key: _value_of(row) for row in session.scalars(_of_last_try(XComModel, place, keys))}
+
+
+def last_try_has(place: TaskKey, key: str) -> bool:
+    with create_session() as session:
+        return session.scalars(_of_last_try(XComModel.key, place, [key])).first() is not None
+
+
+def _of_last_try(selected: Any, place: TaskKey, keys: Collection[str]) -> Any:
+    query = select(selected).where(XComModel.key.in_(keys))
+    if not compat.HAS_A_ROW_FOR_EACH_TRY:
+        return query.join(XComModel.task).where(*is_task(place))
+    began = TaskInstance.start_date
+    last_try = select(TaskInstance.id).where(*is_task(place)).order_by(began.is_(None), began.desc()).limit(1)
+    query = query.where(XComModel.task_instance_id == last_try.scalar_subquery())
+    return query.execution_options(include_all_attempts=True)
+
+
+def by_index(dag_id: str, run_id: str, task_id: str, key: str) -> dict[int, Any]:
+    query = select(compat.map_index_column(), XComModel).select_from(XComModel).join(XComModel.task)
+    query = query.where(*_of_run(dag_id, run_id), XComModel.task_id == task_id, XComModel.key == key)
+    with create_session() as session:
+        return {index: _value_of(row) for index, row in session.execute(query.order_by(XComModel.timestamp))}
+
+
+def own(key: str, tasks: Collection[TaskKey]) -> dict[TaskKey, str]:
+    """One of the provider's own XComs, of many task instances."""
+    wanted = set(tasks)
+    matches = [column.in_({task[index] for task in wanted}) for index, column in enumerate(place_columns())]
+    return {task: text for task, text in _own(key, *matches) if task in wanted}
+
+
+def own_of_run(key: str, dag_id: str, run_id: str, containing: str) -> dict[TaskKey, str]:
+    has_text = cast(XComModel.value, Text).contains(containing, autoescape=True)
+    return dict(_own(key, *_of_run(dag_id, run_id), has_text))
+
+
+def each_own(key: str, until: datetime) -> Iterator[tuple[TaskKey, str]]:
+    return _own(key, XComModel.timestamp <= until)
+
+
+def _own(key: str, *matches: Any) -> Iterator[tuple[TaskKey, str]]:
+    query = select(*place_columns(), XComModel.value).select_from(XComModel).join(XComModel.task)
+    # The iterations of a loop share a place, and the newest counts.
+    query = query.where(XComModel.key == key, *matches).order_by(XComModel.timestamp)
+    with create_session() as session:
+        for *task, value in session.execute(query.execution_options(yield_per=1000)):
+            if is_own_record(value):
+                yield TaskKey(*task), value
+
+
+def _of_run(dag_id: str, run_id: str) -> list[Any]:
+    return [XComModel.dag_id == dag_id, XComModel.run_id == run_id]
+
+
+def any_has(key: str) -> bool:
+    with create_session() as session:
+        return session.scalars(select(XComModel.key).where(XComModel.key == key).limit(1)).first() is not None
+
+
+def delete_all(key: str, until: datetime) -> None:
+    with create_session() as session:
+        for model in compat.stored_xcom_models():
+            rows = delete(model).where(model.key == key, model.timestamp <= until)
+            session.execute(rows.execution_options(synchronize_session=False))
+
+
+def _value_of(row: Any) -> Any:
+    return row.value if is_own_record(row.value) else internals.XCom.deserialize_value(row)
