@@ -15,7 +15,7 @@ from airflow_ipu.sandbox.binaries import installed
 
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
-TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "apache-airflow-providers-cncf-kubernetes"]
+TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "optuna", "apache-airflow-providers-cncf-kubernetes"]
 # Older versions of Airflow do not start with today's releases of these, which they allow.
 CAPS = {"floors": ["cryptography<47"], "3.1": ["cryptography<47"], "3.2": ["fastapi<0.137", "cadwyn<7.1"]}
 

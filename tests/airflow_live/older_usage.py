@@ -9,8 +9,8 @@ import json
 import sys
 
 from airflow.models import Variable
-from airflow.models.xcom import XComModel
 
+from tests.airflow_live import raw_xcoms
 from tests.support import ROOT
 
 dag_id, run_id, task_id = sys.argv[1:4]
@@ -25,7 +25,7 @@ def job(uid, seconds, **fields):
 
 
 def push(key, record):
-    XComModel.set(key, json.dumps(record), dag_id=dag_id, run_id=run_id, task_id=task_id, serialize=False)
+    raw_xcoms.push(key, record, dag_id=dag_id, run_id=run_id, task_id=task_id)
 
 
 push("ipu_usage", {"format": 1, "jobs": [job(uid, 0, is_released=False) for uid in ("reaped", "cut-off")]})

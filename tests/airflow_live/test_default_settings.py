@@ -13,7 +13,7 @@ from airflow_ipu.integration import compat
 from airflow_ipu.testing import LocalAirflow, SandboxError, wait_for
 from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import HERE, Scene, get
-from tests.airflow_live.processes import execute, signal_worker
+from tests.airflow_live.processes import execute, signal_worker, worker
 from tests.support import ROOT, apply, kubeconfig
 
 LONG_AGO = "2020-01-01 00:00:00.000000"
@@ -164,7 +164,7 @@ def test_73_a_service_goes_with_its_run_if_its_teardown_is_skipped_and_at_its_ma
     sweeps_pass(airflow, timed_out, 2)
     assert len(timed_out.jobs) == 1
     execute(airflow, "UPDATE dag_run SET start_date = ? WHERE run_id = ?", LONG_AGO, timed_out.run.run_id)
-    assert (timed_out.run.wait(), timed_out.run.task("stop")["state"]) == ("failed", "skipped")
+    assert (timed_out.run.wait(), timed_out.run.task("stop")["try_number"]) == ("failed", 0)
     assert (timed_out.is_emptied(), short_lived.ends(), short_lived.is_emptied()) == (True, "success", True)
 
 
@@ -180,14 +180,18 @@ def test_74_a_drained_worker_costs_no_job(scene, airflow):
 
 def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airflow):
     deferred, blocking = scene("plain").started(), scene("blocking_with_a_retry").started()
+    runner = worker(airflow, blocking)
     # Or Airflow would spend the retry while the API server is still away.
     pause = "UPDATE dag SET is_paused = ? WHERE dag_id = 'blocking_with_a_retry'"
     execute(airflow, pause, True)
     airflow.kill("api-server")
     try:
         says(deferred.release(), "does not answer this triggerer")
-        scheduler_log = airflow.home / "scheduler.log"
-        wait_for(lambda: "Too many failed heartbeats" in scheduler_log.read_text(), "Airflow to stop the worker", 240)
+        # Airflow 3.1's supervisor crashes instead of stopping its task, and the scheduler fails the try.
+        given_up = "SELECT 1 FROM task_instance WHERE state = 'up_for_retry' AND run_id = ?"
+        wait_for(
+            lambda: not runner.is_running() or execute(airflow, given_up, blocking.run.run_id), "the try to end", 240
+        )
         assert (deferred.jobs, len(blocking.jobs)) == ([], 1)
     finally:
         start_again(airflow, "api-server")

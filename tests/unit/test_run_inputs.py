@@ -5,7 +5,7 @@ from airflow.sdk import DAG, task
 
 from airflow_ipu import cli
 from airflow_ipu.cli.inputs import XComs
-from airflow_ipu.integration import database
+from airflow_ipu.integration import database, xcoms
 from airflow_ipu.lifecycle.task.ownership import TaskFacts, is_orphan, retention
 from airflow_ipu.spec.masking import without_secrets
 from airflow_ipu.spec.naming import OWNER_ANNOTATION, TERMINAL, Owner
@@ -13,7 +13,7 @@ from tests.unit import model
 
 
 def test_a_past_runs_values_keep_their_indexes_where_some_are_missing(monkeypatch):
-    monkeypatch.setattr(database, "xcom_by_index", lambda *_: {0: "a", 2: "c"})
+    monkeypatch.setattr(xcoms, "by_index", lambda *_: {0: "a", 2: "c"})
     monkeypatch.setattr(database, "task_facts", lambda places: {places[0]: TaskFacts("skipped")})
     with DAG("dag"):
         task(task_id="trial")(lambda rate: rate).expand(rate=[1, 2, 3])
