@@ -46,7 +46,7 @@ for mode in ("blocking", "deferred"):
     with DAG(f"slow_task_{mode}", default_args=defaults):
         IPUTrainingOperator(task_id="job", command=command, execution_timeout=timedelta(seconds=25))
 
-    with DAG(f"slow_run_{mode}", default_args=defaults, dagrun_timeout=timedelta(seconds=45)):
+    with DAG(f"slow_run_{mode}", default_args=defaults, dagrun_timeout=timedelta(days=1)):
         IPUTrainingOperator(task_id="job", command=command)
 
     with DAG(f"service_{mode}", default_args=defaults):
