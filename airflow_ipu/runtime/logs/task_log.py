@@ -62,10 +62,9 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
     if len(instances.deciding) == instances.attempts == 1 and instances.running and instances.restarts:
         once("unseen", "restarting", "An earlier attempt failed while nothing was watching, and its pod is gone", None)
     for pod in sorted(history.pods.values(), key=lambda pod: pod.decides):
-        is_alone = pod.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
         if not pod.cause or pod.preempted or history.gave_way or pod.uid in history.told:
             continue
-        if not _follows_an_untold_end(pod, history) if is_alone else _is_at_fault(pod, instances):
+        if _is_news(pod, history, instances):
             once(pod.uid, "restarting", pod.cause.message, pod.ended_at)
     newest = max(instances.deciding, key=lambda pod: pod.created_at, default=None)
     # An earlier attempt's end is told first, once its log has been read.
@@ -88,6 +87,13 @@ def tell_news(log: TaskLog, history: History, instances: Instances, wait: waits.
 
 def _awaits_diagnosis(pod: PodRun) -> bool:
     return pod.ended and not (pod.succeeded or pod.cause or pod.preempted)
+
+
+def _is_news(failed: PodRun, history: History, instances: Instances) -> bool:
+    is_alone = failed.decides and (instances.job.workers == 1 or instances.job.launcher_command is not None)
+    if is_alone:
+        return not _follows_an_untold_end(failed, history)
+    return _is_at_fault(failed, instances)
 
 
 def _is_at_fault(worker: PodRun, instances: Instances) -> bool:
