@@ -9,6 +9,8 @@ import psutil
 from airflow_ipu.sandbox.warden import family
 from airflow_ipu.testing import wait_for
 
+LONG_AGO = "2020-01-01 00:00:00.000000"
+
 
 def component(airflow, name):
     return psutil.Process(airflow.processes[name].pid)
@@ -26,6 +28,11 @@ def signal_worker(airflow, scene, number):
 def execute(airflow, statement, *values, timeout=60):
     with contextlib.closing(sqlite3.connect(airflow.home / "airflow.db", timeout=timeout)) as database, database:
         return database.execute(statement, values).fetchall()
+
+
+def time_out(airflow, run):
+    """Takes a DAG run past its `dagrun_timeout`."""
+    execute(airflow, "UPDATE dag_run SET start_date = ? WHERE run_id = ?", LONG_AGO, run.run_id)
 
 
 def signal_each(processes, number):

@@ -15,7 +15,7 @@ from airflow_ipu.integration import compat
 from airflow_ipu.testing import wait_for
 from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import HERE, timeline
-from tests.airflow_live.processes import component, execute, signal_each, stall, worker
+from tests.airflow_live.processes import LONG_AGO, component, execute, signal_each, stall, worker
 from tests.support import ROOT, objects
 
 
@@ -88,16 +88,16 @@ def test_32_a_worker_that_thaws_while_its_task_is_up_for_retry_leaves_the_job(sc
     frozen = scene("slow_retry_blocking").started()
     processes = [runner := worker(airflow, frozen), runner.parent()]
     stall(airflow, processes)
-    long_ago, this_run = "2020-01-01 00:00:00.000000", frozen.run.run_id
+    this_run = frozen.run.run_id
     try:
-        execute(airflow, "UPDATE task_instance SET last_heartbeat_at = ? WHERE run_id = ?", long_ago, this_run)
+        execute(airflow, "UPDATE task_instance SET last_heartbeat_at = ? WHERE run_id = ?", LONG_AGO, this_run)
         wait_for(lambda: frozen.state == "up_for_retry", f"the heartbeat timeout of {frozen}", every=0.5)
     finally:
         signal_each(processes, signal.SIGCONT)
     wait_for(lambda: not runner.is_running(), "the worker to be stopped")
     assert frozen.jobs == [timeline(frozen.run, "job")["name"]]
     delay_ends = "retry_at" if compat.HAS_A_ROW_FOR_EACH_TRY else "end_date"
-    execute(airflow, f"UPDATE task_instance SET {delay_ends} = ? WHERE run_id = ?", long_ago, this_run)
+    execute(airflow, f"UPDATE task_instance SET {delay_ends} = ? WHERE run_id = ?", LONG_AGO, this_run)
     assert (frozen.started(2).release().ends(), frozen.runs, frozen.is_emptied()) == ("success", 1, True)
 
 

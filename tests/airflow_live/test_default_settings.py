@@ -13,10 +13,9 @@ from airflow_ipu.integration import compat
 from airflow_ipu.testing import LocalAirflow, SandboxError, wait_for
 from tests.administrator import remove_jobs
 from tests.airflow_live.conftest import HERE, Scene, get
-from tests.airflow_live.processes import execute, signal_worker, worker
+from tests.airflow_live.processes import LONG_AGO, execute, signal_worker, time_out
 from tests.support import ROOT, apply, kubeconfig
 
-LONG_AGO = "2020-01-01 00:00:00.000000"
 # Only waits are shorter than by default.
 SETTINGS = {
     "IPU__REAP_EVERY": 2,
@@ -163,8 +162,9 @@ def test_73_a_service_goes_with_its_run_if_its_teardown_is_skipped_and_at_its_ma
     wait_for(lambda: timed_out.run.task("never")["state"] == "deferred", f"the service of {timed_out}", 180, every=1)
     sweeps_pass(airflow, timed_out, 2)
     assert len(timed_out.jobs) == 1
-    execute(airflow, "UPDATE dag_run SET start_date = ? WHERE run_id = ?", LONG_AGO, timed_out.run.run_id)
-    assert (timed_out.run.wait(), timed_out.run.task("stop")["try_number"]) == ("failed", 0)
+    time_out(airflow, timed_out.run)
+    passed_over = "skipped" if compat.VERSION >= (3, 2) else None
+    assert (timed_out.run.wait(), timed_out.run.task("stop")["state"]) == ("failed", passed_over)
     assert (timed_out.is_emptied(), short_lived.ends(), short_lived.is_emptied()) == (True, "success", True)
 
 
@@ -180,7 +180,6 @@ def test_74_a_drained_worker_costs_no_job(scene, airflow):
 
 def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airflow):
     deferred, blocking = scene("plain").started(), scene("blocking_with_a_retry").started()
-    runner = worker(airflow, blocking)
     # Or Airflow would spend the retry while the API server is still away.
     pause = "UPDATE dag SET is_paused = ? WHERE dag_id = 'blocking_with_a_retry'"
     execute(airflow, pause, True)
@@ -188,10 +187,8 @@ def test_75_work_that_finishes_while_the_api_server_is_away_is_green(scene, airf
     try:
         says(deferred.release(), "does not answer this triggerer")
         # Airflow 3.1's supervisor crashes instead of stopping its task, and the scheduler fails the try.
-        given_up = "SELECT 1 FROM task_instance WHERE state = 'up_for_retry' AND run_id = ?"
-        wait_for(
-            lambda: not runner.is_running() or execute(airflow, given_up, blocking.run.run_id), "the try to end", 240
-        )
+        given_up = "Too many failed heartbeats" if compat.VERSION >= (3, 2) else "Marking task as UP_FOR_RETRY"
+        wait_for(lambda: given_up in (airflow.home / "scheduler.log").read_text(), "Airflow to stop the worker", 240)
         assert (deferred.jobs, len(blocking.jobs)) == ([], 1)
     finally:
         start_again(airflow, "api-server")

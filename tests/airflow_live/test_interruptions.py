@@ -8,7 +8,7 @@ import pytest
 from airflow_ipu.sandbox.warden import family, signal_family
 from airflow_ipu.testing import wait_for
 from tests.administrator import remove_jobs
-from tests.airflow_live.processes import component, execute, signal_worker, stall
+from tests.airflow_live.processes import component, signal_worker, stall, time_out
 from tests.support import apply, manifest, objects
 
 MODES = ("blocking", "deferred")
@@ -53,8 +53,7 @@ def test_3_and_4_a_run_that_times_out_frees_its_ipus_and_a_clear_replaces_the_jo
     # The run too: the scheduler would overwrite a clear that came just before it marked the run's end.
     assert (done.ends(), done.run.wait()) == ("success", "success")
     for each in timed_out:
-        run_id = each.started().run.run_id
-        execute(airflow, "UPDATE dag_run SET start_date = '2020-01-01 00:00:00.000000' WHERE run_id = ?", run_id)
+        time_out(airflow, each.started().run)
     old = {each: each.started().jobs for each in (*running, done)}
     for each in old:
         each.run.clear("job")
